@@ -1,0 +1,1 @@
+"""The asyncio drivers that carry out what the core decides."""

@@ -1,0 +1,1 @@
+"""Flags and environment in, one validated settings object out."""

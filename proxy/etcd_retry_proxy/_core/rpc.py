@@ -1,0 +1,53 @@
+"""The vocabulary of a gRPC call, free of any gRPC library."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+Metadata = tuple[tuple[str, str | bytes], ...]
+
+
+class Code(IntEnum):
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+class Origin(StrEnum):
+    """Who worded an error."""
+
+    ETCD = "etcd"
+    PROXY = "proxy"
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A call's status, when it is not OK."""
+
+    code: Code
+    message: str
+    origin: Origin = Origin.ETCD
+    trailers: Metadata = ()
+    never_sent: bool = False
+    """The request provably did not leave this process."""
+    reason: str = ""
+    """The metric label of an error that the proxy worded."""
+
+
+class RpcError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(f"{failure.code.name}: {failure.message}")
+        self.failure = failure

@@ -1,0 +1,1 @@
+"""Generates the files that put the proxy beside kube-apiserver."""

@@ -1,0 +1,1 @@
+"""A local etcd cluster and its faults, for `demo`, `drill` and the tests."""

@@ -1,0 +1,1 @@
+"""The listener and the upstream connections: the only code that imports grpc."""
