@@ -26,7 +26,7 @@ class UpstreamStream(Stream, Protocol):
     async def half_close(self) -> None: ...
 
     def cancel(self) -> None:
-        """End the call. A pending or later `receive` fails."""
+        """End the call; a pending or later `receive` fails. Every stream needs this, even a finished one."""
 
 
 class Link(Protocol):
@@ -71,3 +71,12 @@ class Service(Protocol):
 
     def stream_handler(self, path: str) -> StreamHandler:
         """The handler of any other method: on the wire, every shape is a two-way stream."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pem:
+    """TLS material. Toward etcd, no `ca` means the system's roots; toward clients, no client certificates."""
+
+    ca: bytes | None = None
+    cert: bytes | None = None
+    key: bytes | None = None

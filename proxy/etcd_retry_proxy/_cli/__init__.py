@@ -1,0 +1,30 @@
+"""The command line."""
+
+import importlib
+import os
+
+import click
+
+_COMMANDS = ("serve", "status", "kubeadm-patches", "demo", "drill")
+
+
+class _Commands(click.Group):
+    """Imports a command only when it runs, so that the sidecar does not carry the others in memory."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        # gRPC reads these once, on import. Its own log would break ours, which already says why a dial fails.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="etcd-retry-proxy", prog_name="etcd-retry-proxy")
+def main() -> None:
+    """Serve etcd's API on localhost, and hide leader changes, lost members and learners from its clients."""

@@ -1,0 +1,164 @@
+"""Connections to members, over grpc.aio. grpcio's errors become `RpcError` here."""
+
+import asyncio
+import contextlib
+import json
+from typing import Any, Final
+
+import grpc
+from grpc import aio
+
+from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
+from etcd_retry_proxy._ports import Link, Pem, UpstreamStream
+
+METADATA_LIMIT_BYTES: Final = 1 << 20
+
+_OPTIONS: Final = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_metadata_size", METADATA_LIMIT_BYTES),
+    ("grpc.absolute_max_metadata_size", METADATA_LIMIT_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_channelz", 0),
+    # Otherwise channels to one address share a connection, and its reconnect backoff.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.client_idle_timeout_ms", 2**31 - 1),
+    # A DNS TXT record could bring a retry policy, which would send writes twice.
+    ("grpc.service_config_disable_resolution", 1),
+    # Dialling a name again must be able to reach another of its addresses.
+    ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]})),
+    # etcd allows one ping per 5 s, and none without an open call (server/embed/etcd.go).
+    ("grpc.keepalive_time_ms", 15_000),
+    ("grpc.keepalive_timeout_ms", 25_000),
+    ("grpc.http2.ping_timeout_ms", 25_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+# How grpcio words a call that found no connection. The text is no contract, so a test pins it.
+_NO_CONNECTION: Final = "failed to connect to all addresses"
+# How it words a broken stream, under codes that would pass for the server's own.
+_BROKEN_STREAM: Final = ("Stream removed", "Received RST_STREAM")
+# A method that no server has. Calling it is the only way to learn why a connection fails.
+_KNOCK: Final = "/etcd_retry_proxy.Link/Knock"
+
+_READY: Final = grpc.ChannelConnectivity.READY
+_NOT_CONNECTED: Final = Failure(Code.UNAVAILABLE, "the connection is closed", Origin.PROXY, never_sent=True)
+_CUT_SHORT: Final = Failure(Code.UNAVAILABLE, "the connection was closed during the call", Origin.PROXY)
+
+
+def dial(address: Address, pem: Pem | None = None) -> Link:
+    """A link that is yet to connect. Each has a channel of its own, so a name is looked up anew."""
+    if address.scheme == "unix":
+        return _Link(aio.insecure_channel(f"unix:{address.host}", _OPTIONS))
+    target = f"dns:///{address.authority.replace('%', '%25')}"
+    if address.scheme == "http":
+        return _Link(aio.insecure_channel(target, _OPTIONS))
+    pem = pem or Pem()
+    credentials = grpc.ssl_channel_credentials(pem.ca, pem.key, pem.cert)
+    return _Link(aio.secure_channel(target, credentials, _OPTIONS))
+
+
+class _Link:
+    def __init__(self, channel: aio.Channel) -> None:
+        self._channel = channel
+        self._unary_methods: dict[str, Any] = {}
+        self._open_calls = 0
+        self._drained = asyncio.Event()
+        self._closing = False
+
+    async def connect(self, timeout: float) -> None:
+        try:
+            await self._channel.unary_unary(_KNOCK)(b"", timeout=timeout)
+        except aio.AioRpcError as error:
+            if not self._connected():
+                raise RpcError(
+                    Failure(Code.UNAVAILABLE, error.details() or "", Origin.PROXY, never_sent=True)
+                ) from None
+
+    async def lost(self) -> None:
+        if self._connected():
+            await self._channel.wait_for_state_change(_READY)
+
+    async def unary(self, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> bytes:
+        if not self._connected():
+            raise RpcError(_NOT_CONNECTED)
+        method = self._unary_methods.get(path)
+        if method is None:
+            method = self._unary_methods[path] = self._channel.unary_unary(path)
+        self._open_calls += 1
+        try:
+            reply: bytes = await method(request, metadata=metadata, timeout=timeout)
+        except (aio.AioRpcError, asyncio.CancelledError) as error:
+            raise _translate(error) from None
+        finally:
+            self._call_ended()
+        return reply
+
+    def stream(self, path: str, metadata: Metadata, timeout: float | None) -> UpstreamStream:
+        if not self._connected():
+            raise RpcError(_NOT_CONNECTED)
+        call: Any = self._channel.stream_stream(path)(metadata=metadata, timeout=timeout)
+        self._open_calls += 1
+        return _Stream(call, self)
+
+    async def close(self) -> None:
+        self._closing = True
+        try:
+            if self._open_calls:
+                await self._drained.wait()
+        finally:
+            await self._channel.close(None)
+
+    def _connected(self) -> bool:
+        # A channel that lost its connection stays idle until it is used. Not using it keeps it from
+        # reconnecting, perhaps to another server, behind our back.
+        return not self._closing and self._channel.get_state() is _READY
+
+    def _call_ended(self) -> None:
+        self._open_calls -= 1
+        if self._closing and not self._open_calls:
+            self._drained.set()
+
+
+class _Stream:
+    def __init__(self, call: Any, link: _Link) -> None:
+        self._call = call
+        self._link: _Link | None = link
+
+    async def send(self, message: bytes) -> None:
+        with contextlib.suppress(aio.AioRpcError, asyncio.InvalidStateError, RpcError):
+            try:
+                await self._call.write(message)
+            except asyncio.CancelledError as error:
+                raise _translate(error) from None
+
+    async def half_close(self) -> None:
+        with contextlib.suppress(aio.AioRpcError, asyncio.InvalidStateError):
+            await self._call.done_writing()
+
+    async def receive(self) -> bytes | None:
+        try:
+            message = await self._call.read()
+        except (aio.AioRpcError, asyncio.CancelledError) as error:
+            raise _translate(error) from None
+        return None if message is aio.EOF else message  # type: ignore[attr-defined]
+
+    def cancel(self) -> None:
+        if self._link is not None:
+            self._call.cancel()
+            self._link._call_ended()
+            self._link = None
+
+
+def _translate(error: aio.AioRpcError | asyncio.CancelledError) -> BaseException:
+    if isinstance(error, asyncio.CancelledError):
+        # grpcio also raises this when the call, not the task, was cancelled.
+        task = asyncio.current_task()
+        return error if task is not None and task.cancelling() else RpcError(_CUT_SHORT)
+    code, message = Code(error.code().value[0]), error.details() or ""
+    if code is Code.UNAVAILABLE and message.startswith(_NO_CONNECTION):
+        return RpcError(Failure(code, message, Origin.PROXY, never_sent=True))
+    if code in (Code.UNKNOWN, Code.INTERNAL) and message.startswith(_BROKEN_STREAM):
+        return RpcError(Failure(Code.UNAVAILABLE, message, Origin.PROXY))
+    trailers: Any = error.trailing_metadata() or ()
+    return RpcError(Failure(code, message, trailers=tuple(trailers)))
