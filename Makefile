@@ -1,0 +1,48 @@
+PYTHON ?= python3
+ETCD_VERSION ?= 3.6
+PYTEST_ARGS ?=
+export ETCD_VERSION
+
+BIN := .venv/bin
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/etcd_retry_proxy/_wire/etcd.proto
+
+.PHONY: test test-matrix lint tools demo protos
+
+test: tools lint
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+# What differs between etcd's releases shows without kube-apiserver or a fresh install.
+test-matrix: .venv/.dev
+	set -e; for version in 3.4 3.5 3.6 3.7; do \
+		export ETCD_VERSION=$$version; \
+		$(BIN)/python -m tools.toolchain; \
+		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/test_install.py $(PYTEST_ARGS); \
+	done
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@out=$$(mktemp -d) && trap 'rm -r "$$out"' EXIT && $(PROTOC) --python_out="$$out" --pyi_out="$$out" && \
+	for file in etcd_pb2.py etcd_pb2.pyi; do \
+		cmp "$$out/etcd_retry_proxy/_wire/$$file" proxy/etcd_retry_proxy/_wire/$$file \
+			|| { echo "$$file is out of date; run 'make protos'"; exit 1; }; \
+	done
+
+tools: .venv/.dev
+	$(BIN)/python -m tools.toolchain
+
+demo: .venv/.demo
+	$(BIN)/etcd-retry-proxy demo
+
+protos: .venv/.dev
+	$(PROTOC) --python_out=proxy --pyi_out=proxy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra of pyproject.toml.
+.venv/.dev .venv/.demo: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,12 @@
+// Command etcd-3.6 is etcd's server, at the release that go.mod names.
+package main
+
+import (
+	"os"
+
+	"go.etcd.io/etcd/server/v3/etcdmain"
+)
+
+func main() {
+	etcdmain.Main(os.Args)
+}

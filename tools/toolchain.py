@@ -1,0 +1,95 @@
+"""The programs that the tests need, installed on first use into `~/.cache/etcd-retry-proxy`.
+
+    python -m tools.toolchain            install everything that `make test` needs
+    python -m tools.toolchain NAME...    install these, and print their paths
+
+Each folder `tools/go/<module>/cmd/<name>` is a program called `<name>`, rebuilt when its source changes.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from etcd_retry_proxy._local.cache import CONDA_ETCD, cached, conda_program
+
+_GO_MODULES = Path(__file__).parent / "go"
+
+# name: (conda-forge package, program)
+_CONDA = {
+    "etcd-3.4": (CONDA_ETCD, "etcd"),
+    "go": ("go-nocgo==1.26.3", "go"),
+    "helm": ("kubernetes-helm==4.2.0", "helm"),
+    "kube-apiserver": ("kubernetes-server==1.34.3", "kube-apiserver"),
+    "kubeadm": ("kubernetes-server==1.34.3", "kubeadm"),
+    "kubectl": ("kubernetes-client==1.34.3", "kubectl"),
+    "prometheus": ("prometheus==2.34.0", "prometheus"),
+    "promtool": ("prometheus==2.34.0", "promtool"),
+}
+
+
+def etcd_version() -> str:
+    """The etcd release line under test: `$ETCD_VERSION`, or 3.6."""
+    return os.environ.get("ETCD_VERSION", "").strip() or "3.6"
+
+
+def path(name: str) -> Path:
+    """The program called `name`, installed first if need be. `etcd` is the version under test."""
+    if name == "etcd":
+        name = f"etcd-{etcd_version()}"
+    if name in _CONDA:
+        return conda_program(*_CONDA[name])
+    programs = _go_programs()
+    if name not in programs:
+        raise LookupError(f"no program is called {name!r}; there are {', '.join(sorted(_CONDA | programs))}")
+    return _build(programs[name])
+
+
+def _go_programs() -> dict[str, Path]:
+    return {source.parent.name: source.parent for source in sorted(_GO_MODULES.glob("*/cmd/*/*.go"))}
+
+
+def _build(package: Path) -> Path:
+    module = package.parents[1]
+    sources = sorted(
+        file
+        for file in module.rglob("*")
+        if file.is_file() and (file.is_relative_to(package) or not file.is_relative_to(module / "cmd"))
+    )
+    recipe = repr([_CONDA["go"], *((str(file.relative_to(module)), file.read_bytes()) for file in sources)])
+
+    def fill(folder: Path) -> None:
+        print(f"building {package.name}", file=sys.stderr)
+        # Another Go's GOROOT would not fit this compiler.
+        env = {key: value for key, value in os.environ.items() if key != "GOROOT"}
+        subprocess.run(
+            [
+                "nice",
+                path("go"),
+                "build",
+                "-trimpath",
+                "-buildvcs=false",
+                "-ldflags=-s -w",
+                "-o",
+                folder,
+                ".",
+            ],
+            cwd=package,
+            env=env | {"CGO_ENABLED": "0", "GOTOOLCHAIN": "local", "GOWORK": "off"},
+            check=True,
+        )
+
+    return cached(package.name, recipe.encode(), fill) / package.name
+
+
+def main(names: list[str]) -> None:
+    for name in names:
+        print(path(name))
+    if not names:
+        # The rolling-upgrade test starts from 3.5, so only the newest etcd can wait until it is asked for.
+        for name in ["etcd", *_CONDA, *(name for name in _go_programs() if name != "etcd-3.7")]:
+            path(name)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
