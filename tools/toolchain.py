@@ -14,6 +14,8 @@ from pathlib import Path
 from etcd_retry_proxy._local.cache import CONDA_ETCD, cached, conda_program
 
 _GO_MODULES = Path(__file__).parent / "go"
+# The tag spares promtool the SDKs of a dozen clouds.
+_GO_FLAGS = ("-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-tags=remove_all_sd")
 
 # name: (conda-forge package, program)
 _CONDA = {
@@ -24,7 +26,6 @@ _CONDA = {
     "kubeadm": ("kubernetes-server==1.34.3", "kubeadm"),
     "kubectl": ("kubernetes-client==1.34.3", "kubectl"),
     "prometheus": ("prometheus==2.34.0", "prometheus"),
-    "promtool": ("prometheus==2.34.0", "promtool"),
 }
 
 
@@ -42,44 +43,37 @@ def path(name: str) -> Path:
     programs = _go_programs()
     if name not in programs:
         raise LookupError(f"no program is called {name!r}; there are {', '.join(sorted(_CONDA | programs))}")
-    return _build(programs[name])
+    return _build(name, *programs[name])
 
 
-def _go_programs() -> dict[str, Path]:
-    return {source.parent.name: source.parent for source in sorted(_GO_MODULES.glob("*/cmd/*/*.go"))}
+def _go_programs() -> dict[str, tuple[Path, str]]:
+    """name: (module, package pattern)"""
+    mains = (source.parent for source in sorted(_GO_MODULES.glob("*/cmd/*/*.go")))
+    ours = {main.name: (main.parents[1], f"./cmd/{main.name}") for main in mains}
+    return ours | {"promtool": (_GO_MODULES / "promtool", "tool")}
 
 
-def _build(package: Path) -> Path:
-    module = package.parents[1]
+def _build(name: str, module: Path, package: str) -> Path:
     sources = sorted(
         file
         for file in module.rglob("*")
-        if file.is_file() and (file.is_relative_to(package) or not file.is_relative_to(module / "cmd"))
+        if file.is_file()
+        and (file.is_relative_to(module / package) or not file.is_relative_to(module / "cmd"))
     )
-    recipe = repr([_CONDA["go"], *((str(file.relative_to(module)), file.read_bytes()) for file in sources)])
+    contents = [(str(file.relative_to(module)), file.read_bytes()) for file in sources]
 
     def fill(folder: Path) -> None:
-        print(f"building {package.name}", file=sys.stderr)
+        print(f"building {name}", file=sys.stderr)
         # Another Go's GOROOT would not fit this compiler.
         env = {key: value for key, value in os.environ.items() if key != "GOROOT"}
         subprocess.run(
-            [
-                "nice",
-                path("go"),
-                "build",
-                "-trimpath",
-                "-buildvcs=false",
-                "-ldflags=-s -w",
-                "-o",
-                folder,
-                ".",
-            ],
-            cwd=package,
+            ["nice", path("go"), "build", *_GO_FLAGS, "-o", folder, package],
+            cwd=module,
             env=env | {"CGO_ENABLED": "0", "GOTOOLCHAIN": "local", "GOWORK": "off"},
             check=True,
         )
 
-    return cached(package.name, recipe.encode(), fill) / package.name
+    return cached(name, repr([_CONDA["go"], _GO_FLAGS, contents]).encode(), fill) / name
 
 
 def main(names: list[str]) -> None:

@@ -1,1 +1,1 @@
-"""A local etcd cluster and its faults, for `demo`, `drill` and the tests."""
+"""A local etcd cluster, a proxy before it, and their faults, for `demo`, `drill` and the tests."""

@@ -14,7 +14,7 @@ CONDA_ETCD = "etcd==3.4.16"
 
 
 def cached(name: str, recipe: bytes, fill: Callable[[Path], None]) -> Path:
-    """The folder that `fill` made for this `recipe`. Of several processes, one fills it and the others wait."""
+    """The folder that `fill` made for this `recipe`. One process fills it, and any others wait."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "etcd-retry-proxy"
     key = hashlib.sha256(f"{platform.system()} {platform.machine()} ".encode() + recipe).hexdigest()[:12]
     folder = root / f"{name}-{key}"
