@@ -1,1 +1,5 @@
-"""Generates the files that put the proxy beside kube-apiserver."""
+"""Adding the proxy to the static pod that kubeadm writes for kube-apiserver."""
+
+
+class DeployError(Exception):
+    """The patches would not give a working pod. The message says what to change."""
