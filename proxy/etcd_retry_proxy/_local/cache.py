@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from etcd_retry_proxy._local.process import LocalError
+
 CONDA_ETCD = "etcd==3.4.16"
 
 
@@ -49,3 +51,17 @@ def conda_program(spec: str, program: str) -> Path:
             pool.submit(asyncio.run, install(prefix)).result()
 
     return cached(spec.partition("=")[0], spec.encode(), fill) / "bin" / program
+
+
+def find_etcd() -> Path:
+    """`etcd` on PATH, or else conda-forge's build."""
+    if found := shutil.which("etcd"):
+        return Path(found)
+    try:
+        return conda_program(CONDA_ETCD, "etcd")
+    except ImportError:
+        raise LocalError(
+            "there is no etcd on PATH; pass --etcd PATH, or `pip install py-rattler` to have one fetched"
+        ) from None
+    except Exception as error:  # py-rattler's errors have no common base.
+        raise LocalError(f"fetching etcd from conda-forge failed ({error}); pass --etcd PATH") from error

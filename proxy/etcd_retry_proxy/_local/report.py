@@ -38,8 +38,7 @@ class Report:
         errors = Counter(f"{request.operation}: {request.error}" for request in self.errors)
         totals = (
             f"{len(self.requests)} requests, {errors.total()} errors, "
-            f"{len(self.wrong_answers)} wrong answers, {len(self.stalls())} over 3 s, slowest {self.slowest:.2f} s"
+            f"{len(self.wrong_answers)} wrong answers, slowest {self.slowest:.2f} s"
         )
-        return "\n  ".join(
-            [totals, *(f"{n} x {text}" for text, n in errors.most_common()), *self.wrong_answers]
-        )
+        kinds = (f"{count} x {text}" for text, count in errors.most_common())
+        return "\n  ".join([totals, *kinds, *self.wrong_answers])
