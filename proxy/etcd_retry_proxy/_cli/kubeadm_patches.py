@@ -1,6 +1,7 @@
 """`etcd-retry-proxy kubeadm-patches`."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
@@ -27,27 +28,26 @@ _TUNING_FLAGS: Final = frozenset(
 _PATH: Final = click.Path(path_type=Path)
 
 
-class _Text(click.ParamType):
+def _matching(
+    pattern: str, example: str
+) -> Callable[[click.Context, click.Parameter, str | None], str | None]:
     """Checked here because the kubelet drops a static pod with one bad field, and the API goes with it."""
 
-    def __init__(self, name: str, pattern: str, example: str) -> None:
-        self.name, self._pattern, self._example = name, pattern, example
+    def check(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(pattern, value.strip(), re.ASCII):
+            raise click.BadParameter(f"{value!r} is not valid; expected a form like {example}")
+        return value and value.strip()
 
-    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        text = str(value).strip()
-        if not re.fullmatch(self._pattern, text, re.ASCII):
-            self.fail(f"{value!r} is not valid; expected a form like {self._example}", param, ctx)
-        return text
+    return check
 
 
-_IMAGE: Final = _Text(
-    "image",
+_IMAGE: Final = _matching(
     r"(([A-Za-z0-9.-]+|\[[0-9a-fA-F:]+\])(:\d+)?/)?([a-z0-9][a-z0-9._-]*/)*[a-z0-9][a-z0-9._-]*"
     r"(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?",
     "HOST/etcd-retry-proxy:TAG, with the name in lower case",
 )
-_CPU: Final = _Text("cores", r"\d+m|\d+(\.\d+)?", "250m or 1")
-_MEMORY: Final = _Text("bytes", r"\d+(\.\d+)?[MG]i?", "256Mi or 1Gi")
+_CPU: Final = _matching(r"\d+m|\d+(\.\d+)?", "250m or 1")
+_MEMORY: Final = _matching(r"\d+(\.\d+)?[MG]i?", "256Mi or 1Gi")
 
 
 def _metrics_address(ctx: click.Context, param: click.Parameter, value: str) -> Address:
@@ -76,7 +76,7 @@ def _checked_tuning(ctx: click.Context, param: click.Parameter, words: tuple[str
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--image", type=_IMAGE, help="The proxy's image, as this node can pull it. Required.")
+@click.option("--image", callback=_IMAGE, help="The proxy's image, as this node can pull it. Required.")
 @click.option(
     "--manifest",
     type=_PATH,
@@ -109,8 +109,8 @@ def _checked_tuning(ctx: click.Context, param: click.Parameter, words: tuple[str
     callback=_metrics_address,
     help="Where to serve metrics and health. Prometheus in the cluster needs 0.0.0.0:23791.",
 )
-@click.option("--cpu-request", type=_CPU, default="250m", help="The sidecar's CPU request.")
-@click.option("--memory-request", type=_MEMORY, default="256Mi", help="The sidecar's memory request.")
+@click.option("--cpu-request", callback=_CPU, default="250m", help="The sidecar's CPU request.")
+@click.option("--memory-request", callback=_MEMORY, default="256Mi", help="The sidecar's memory request.")
 @click.option("--revert", is_flag=True, help="Write no patches; print the manifest without the sidecar.")
 @click.argument("serve_flags", nargs=-1, metavar="[-- SERVE_FLAGS]", callback=_checked_tuning)
 def command(

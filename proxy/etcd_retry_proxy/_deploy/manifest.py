@@ -107,7 +107,7 @@ class Manifest:
         mounts = [
             m for m in self.container.get("volumeMounts") or () if inside.is_relative_to(m["mountPath"])
         ]
-        mount = max(mounts, key=lambda m: len(m["mountPath"]), default={})
+        mount: Object = max(mounts, key=lambda m: len(m["mountPath"]), default={})
         for volume in self.pod["spec"].get("volumes") or ():
             if mount and volume["name"] == mount["name"] and "hostPath" in volume:
                 rest = inside.relative_to(mount["mountPath"])
