@@ -3,16 +3,19 @@
 Every failure crosses this boundary as an `RpcError`.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.rpc import Metadata
 
 
 class Stream(Protocol):
-    """One side of a streaming call. At most one send and one receive may be under way."""
+    """One side of a streaming call. At most one send and one receive may be under way.
+
+    Toward a client that has gone, both raise `ConnectionError`.
+    """
 
     async def send(self, message: bytes) -> None: ...
 
@@ -37,7 +40,9 @@ class Link(Protocol):
     async def lost(self) -> None:
         """Return when the connection takes no new calls. Open ones may still finish."""
 
-    async def unary(self, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> bytes: ...
+    def unary(
+        self, path: str, request: bytes, metadata: Metadata, timeout: float | None
+    ) -> Coroutine[Any, Any, bytes]: ...
 
     def stream(self, path: str, metadata: Metadata, timeout: float | None) -> UpstreamStream: ...
 

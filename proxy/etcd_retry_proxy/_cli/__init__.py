@@ -24,7 +24,9 @@ class _Commands(click.Group):
         return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(package_name="etcd-retry-proxy", prog_name="etcd-retry-proxy")
 def main() -> None:
     """Serve etcd's API on localhost, and hide leader changes, lost members and learners from its clients."""

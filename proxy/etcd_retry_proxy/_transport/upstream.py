@@ -26,7 +26,10 @@ _OPTIONS: Final = (
     # A DNS TXT record could bring a retry policy, which would send writes twice.
     ("grpc.service_config_disable_resolution", 1),
     # Dialling a name again must be able to reach another of its addresses.
-    ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]})),
+    (
+        "grpc.service_config",
+        json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]}),
+    ),
     # etcd allows one ping per 5 s, and none without an open call (server/embed/etcd.go).
     ("grpc.keepalive_time_ms", 15_000),
     ("grpc.keepalive_timeout_ms", 25_000),
@@ -36,8 +39,11 @@ _OPTIONS: Final = (
 
 # How grpcio words a call that found no connection. The text is no contract, so a test pins it.
 _NO_CONNECTION: Final = "failed to connect to all addresses"
+# The status that it shows for a moment when a write meets the end of its call, before the server's own.
+_WRITE_FAILED: Final = "Internal error from Core"
+_STATUS_LAG_SECONDS: Final = 0.02
 # How it words a broken stream, under codes that would pass for the server's own.
-_BROKEN_STREAM: Final = ("Stream removed", "Received RST_STREAM")
+_BROKEN_STREAM: Final = ("Stream removed", "RST_STREAM", "Received RST_STREAM", _WRITE_FAILED)
 # A method that no server has. Calling it is the only way to learn why a connection fails.
 _KNOCK: Final = "/etcd_retry_proxy.Link/Knock"
 
@@ -67,8 +73,9 @@ class _Link:
         self._closing = False
 
     async def connect(self, timeout: float) -> None:
+        knock: Any = self._channel.unary_unary(_KNOCK)
         try:
-            await self._channel.unary_unary(_KNOCK)(b"", timeout=timeout)
+            await knock(b"", timeout=timeout)
         except aio.AioRpcError as error:
             if not self._connected():
                 raise RpcError(
@@ -138,10 +145,16 @@ class _Stream:
 
     async def receive(self) -> bytes | None:
         try:
-            message = await self._call.read()
+            try:
+                message = await self._call.read()
+            except aio.AioRpcError as error:
+                if error.details() != _WRITE_FAILED:
+                    raise
+                await asyncio.sleep(_STATUS_LAG_SECONDS)
+                message = await self._call.read()
         except (aio.AioRpcError, asyncio.CancelledError) as error:
             raise _translate(error) from None
-        return None if message is aio.EOF else message  # type: ignore[attr-defined]
+        return None if message is aio.EOF else message
 
     def cancel(self) -> None:
         if self._link is not None:

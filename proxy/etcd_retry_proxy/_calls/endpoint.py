@@ -1,0 +1,185 @@
+"""Keeps one endpoint connected and probed."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final
+
+from google.protobuf.message import DecodeError
+
+from etcd_retry_proxy._calls.connection import Connection
+from etcd_retry_proxy._calls.context import Context, first_of, wait_for_event
+from etcd_retry_proxy._calls.probes import Probes
+from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.member import STALL_SECONDS, Member, Probe, Roster, State
+from etcd_retry_proxy._core.rpc import RpcError
+from etcd_retry_proxy._ports import Dial, Link
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+_CALM_SECONDS: Final = 0.5
+_HURRIED_SECONDS: Final = 0.1
+_SPACING_SECONDS: Final = 0.015
+_LIST_SECONDS: Final = 1.5
+_DIAL_SECONDS: Final = 5.0
+_BALANCER_DIAL_SECONDS: Final = 1.0
+
+OnList = Callable[[Member, pb.MemberListResponse], None]
+
+
+@dataclass(slots=True)
+class _Session:
+    connection: Connection
+    probes: Probes
+    listed: pb.MemberListResponse | None
+
+
+class Endpoint:
+    def __init__(self, context: Context, address: Address, dial: Dial, on_list: OnList) -> None:
+        self._context = context
+        self._pool, self._cluster, self._now = context.pool, context.pool.cluster, context.loop.time
+        self._address = address
+        self._name = str(address)
+        self._dial = dial
+        self._on_list = on_list
+        self._balanced = False
+        """Its connections have reached different members, so one link must carry everything."""
+
+    async def run(self) -> None:
+        pause = _HURRIED_SECONDS
+        while True:
+            try:
+                session = await self._open()
+                pause = _HURRIED_SECONDS
+                while True:
+                    session = await self._attend(session)
+            except RpcError as error:
+                self._pool.disconnected(self._name, error.failure.message)
+            except (ConnectionError, TimeoutError, DecodeError) as error:
+                self._pool.disconnected(
+                    self._name, str(error) or "it accepts connections but does not answer"
+                )
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.3, _CALM_SECONDS)
+
+    async def _open(self) -> _Session:
+        """Connect, and learn which member each link has reached before any call uses it."""
+        links: list[Link] = []
+        timeout = _BALANCER_DIAL_SECONDS if self._balanced else _DIAL_SECONDS
+
+        async def connect() -> Probes:
+            links.append(self._dial(self._address))
+            await links[-1].connect(timeout)
+            return Probes(self._context, links[-1])
+
+        try:
+            async with asyncio.timeout(1.1 * timeout):
+                probes = await connect()
+                member = Member(self._name, await probes.status())
+                # A learner shows nothing to a caller with no token, and gets no calls until it is dialled
+                # again.
+                while len(links) < 3 and not self._balanced and not member.report.is_learner:
+                    other = await (await connect()).header()
+                    self._balanced = (other.cluster_id, other.member_id) != (
+                        member.report.cluster_id,
+                        member.id,
+                    )
+                listed = await probes.member_list()
+        except BaseException:
+            self._pool.discard(links)
+            raise
+        if self._balanced or len(links) < 3:
+            self._pool.discard(links[1:])
+            links = links[:1] * 3
+        return _Session(Connection(member, links[0], links[1], links[2]), probes, listed)
+
+    async def _attend(self, session: _Session) -> _Session:
+        """Probe until the connection fails, or there is a better one."""
+        self._take_list(session.connection.member, session.listed)
+        self._pool.connected(session.connection)
+        return await first_of(
+            self._ask_status(session),
+            self._read(session),
+            self._look_elsewhere(session.connection.member),
+            *(_until_lost(link) for link in session.connection.links),
+        )
+
+    async def _ask_status(self, session: _Session) -> _Session:
+        connection, member = session.connection, session.connection.member
+        listed_at = self._now()
+        while True:
+            before = member.report
+            self._cluster.ask(member, Probe.STATUS, self._now())
+            report = await session.probes.status()
+            if before.is_learner and not report.is_learner:
+                return await self._open()
+            moved = (report.leader_id, report.term) != (before.leader_id, before.term)
+            # The leader's list is kept fresh. Another's matters only when it follows someone new.
+            is_writer = self._cluster.leader in (member, None)
+            if moved or (is_writer and self._now() - listed_at >= _LIST_SECONDS):
+                listed_at = self._now()
+                self._take_list(member, await session.probes.member_list())
+            self._cluster.status_answered(member, report, self._now())
+            if moved:
+                self._pool.probe_now()
+            await self._rest(connection.status_due)
+
+    async def _read(self, session: _Session) -> _Session:
+        connection, member = session.connection, session.connection.member
+        while True:
+            mark = self._cluster.ask(member, Probe.READ, self._now())
+            try:
+                header = await session.probes.quorum_read()
+            except RpcError as error:
+                self._cluster.read_failed(member, error.failure.message)
+            else:
+                if header.cluster_id != member.report.cluster_id:
+                    raise ConnectionError("it answers for more than one cluster")
+                member.roaming |= header.member_id != member.id
+                self._cluster.read_passed(
+                    member, mark, revision=header.revision, term=header.raft_term, now=self._now()
+                )
+                if header.raft_term > self._cluster.term:
+                    self._pool.probe_now()
+            await self._rest(connection.read_due)
+
+    async def _rest(self, due: asyncio.Event) -> None:
+        self._pool.refresh()
+        rested_at = self._now()
+        await wait_for_event(due, _HURRIED_SECONDS if self._pool.hurried else _CALM_SECONDS)
+        if (early := rested_at + _SPACING_SECONDS - self._now()) > 0:
+            await asyncio.sleep(early)
+
+    async def _look_elsewhere(self, member: Member) -> _Session:
+        """While the member does not serve, dial again: a name or a balancer may have another behind it."""
+        pause = _CALM_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            stuck = max(member.waited(probe, self._now()) for probe in Probe) > STALL_SECONDS
+            if member.state is State.SERVING and not stuck:
+                pause = _CALM_SECONDS
+                continue
+            if not self._balanced:
+                pause = min(2 * pause, _DIAL_SECONDS)
+            dialled_at = self._now()
+            try:
+                other = await self._open()
+            except (RpcError, TimeoutError):
+                continue
+            if other.connection.member.id != member.id:
+                self._balanced = True
+                return other
+            if member.asked_at.get(Probe.STATUS, dialled_at) < dialled_at - STALL_SECONDS:
+                return other  # The member answers; it is the old connection that is dead.
+            self._pool.discard(other.connection.links)
+
+    def _take_list(self, member: Member, listed: pb.MemberListResponse | None) -> None:
+        if listed is not None:
+            ids = frozenset(entry.id for entry in listed.members)
+            voters = frozenset(entry.id for entry in listed.members if not entry.is_learner)
+            self._cluster.listed(member, Roster(ids, voters), self._now())
+            self._on_list(member, listed)
+
+
+async def _until_lost(link: Link) -> _Session:
+    await link.lost()
+    raise ConnectionError("it closed the connection")

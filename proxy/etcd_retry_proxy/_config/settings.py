@@ -1,0 +1,108 @@
+"""The settings of `serve`, checked against each other."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, SecretStr, model_validator
+
+from etcd_retry_proxy._core.address import Address
+
+DEFAULT_LISTEN = "http://127.0.0.1:23790"
+DEFAULT_METRICS_LISTEN = "127.0.0.1:23791"
+
+
+class Settings(BaseModel):
+    """Durations are in seconds. The flags' help says what each field means."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    endpoints: tuple[Address, ...]
+    listen: tuple[Address, ...] = ()
+    metrics_listen: Address | None = None
+
+    retry_window: float = 10
+    join_window: float = 300
+    drain_timeout: float = 10
+    max_request_bytes: int = 16 << 20
+    max_held_calls: int = 4096
+    max_held_bytes: int = 128 << 20
+
+    exactly_once: bool = False
+    receipt_prefix: str = "/etcd-retry-proxy/"
+    discover: bool = False
+    state_dir: Path | None = None
+    cluster_id: int | None = None
+
+    cacert: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+    user: str | None = None
+    password: SecretStr | None = None
+
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    trusted_ca_file: Path | None = None
+    allowed_cn: frozenset[str] = frozenset()
+    allow_unauthenticated_clients: bool = False
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        for flag, needed in (
+            *(("cert", "key"), ("key", "cert"), ("cert_file", "key_file"), ("key_file", "cert_file")),
+            *(("trusted_ca_file", "cert_file"), ("allowed_cn", "trusted_ca_file"), ("state_dir", "discover")),
+        ):
+            if getattr(self, flag) and not getattr(self, needed):
+                raise ValueError(f"{_flag(flag)} is set but {_flag(needed)} is not; it needs both")
+        if bool(self.user) != bool(self.password):
+            raise ValueError(
+                "--user and a password go together; use --password-file or ETCD_RETRY_PROXY_PASSWORD"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_endpoints(self) -> Self:
+        if not self.endpoints:
+            raise ValueError("--endpoints is empty; expected URL,URL such as http://127.0.0.1:2379")
+        for endpoint in self.endpoints:
+            if any(_same_place(endpoint, listener) for listener in self.listen):
+                raise ValueError(
+                    f"'{endpoint}' is in both --endpoints and --listen; the proxy would call itself"
+                )
+            if endpoint.scheme == "http" and (self.cacert or self.cert):
+                raise ValueError(f"'{endpoint}' is plaintext, but --cacert or --cert is set; use https://")
+        return self
+
+    @model_validator(mode="after")
+    def _check_listeners(self) -> Self:
+        if self.cert_file and not any(listener.scheme == "https" for listener in self.listen):
+            raise ValueError("--cert-file is set but no --listen address is https://")
+        for listener in self.listen:
+            if listener.scheme == "https" and not self.cert_file:
+                raise ValueError(f"--listen '{listener}' needs --cert-file and --key-file")
+            checks_callers = listener.scheme == "unix" or (
+                listener.scheme == "https" and self.trusted_ca_file
+            )
+            if checks_callers or self.allow_unauthenticated_clients:
+                continue
+            if self.cert or not listener.is_local:
+                risk = (
+                    "lend the --cert identity to every local process"
+                    if listener.is_local
+                    else "open etcd to the network"
+                )
+                raise ValueError(
+                    f"--listen '{listener}' would {risk}; use unix://, or https:// with --trusted-ca-file, "
+                    "or pass --allow-unauthenticated-clients"
+                )
+        return self
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _same_place(endpoint: Address, listener: Address) -> bool:
+    hosts = {"127.0.0.1" if address.host == "localhost" else address.host for address in (endpoint, listener)}
+    return endpoint.port == listener.port and (
+        len(hosts) == 1 or (listener.is_wildcard and endpoint.is_local)
+    )

@@ -1,0 +1,52 @@
+"""Manual watch progress: when to ask for it, which replies to believe, and which to pass on.
+
+etcd answers a progress request for the whole stream, or drops it without a word if any watch is catching
+up (server/storage/mvcc/watchable_store.go).
+"""
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.owed: int | None = None
+        """The client has asked, and waits for at least this revision."""
+        self._passing = False
+        """Replies go to the client, from its request until the proxy next asks for itself."""
+        self._unanswered = 0
+        self._suspects = 0
+        self._suspect_through = 0
+
+    def upstream_lost(self) -> None:
+        self._unanswered = self._suspects = self._suspect_through = 0
+
+    def client_asked(self, seen_revision: int) -> None:
+        # One connection would never report less than a write that it had already acknowledged.
+        self.owed, self._passing = seen_revision, True
+
+    def sent(self) -> None:
+        self._unanswered += 1
+        self._passing = self.owed is not None
+
+    def watch_created(self, revision: int) -> None:
+        """A reply made before this watch existed does not cover it, yet can arrive after its `created`."""
+        self._suspects = self._unanswered
+        self._suspect_through = max(self._suspect_through, revision)
+
+    def covers_every_watch(self, revision: int) -> bool:
+        """Take a reply.
+
+        It is newer than every watch if its revision is, or once all older requests are answered.
+        """
+        self._unanswered = max(self._unanswered - 1, 0)
+        if revision > self._suspect_through:
+            self._suspects = 0
+        if self._suspects:
+            self._suspects -= 1
+            return False
+        return True
+
+    def passes(self, revision: int) -> bool:
+        """Whether a true reply goes to the client."""
+        if self.owed is not None and revision < self.owed:
+            return False
+        self.owed = None
+        return self._passing

@@ -1,0 +1,142 @@
+"""What the proxy decided, as records that feed both logs and metrics. None holds a key, value or token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from etcd_retry_proxy._core.member import State
+from etcd_retry_proxy._core.rpc import Failure
+
+
+class Resolution(StrEnum):
+    APPLIED = "applied"
+    NOT_APPLIED = "not_applied"
+    UNRESOLVED = "unresolved"
+
+
+@dataclass(slots=True)
+class CallEnded:
+    method: str
+    failure: Failure | None
+    seconds: float | None
+    """None for a stream, whose length says nothing."""
+    upstream_seconds: float = 0
+    held_seconds: float = 0
+    trouble: str = ""
+    """Why it was first retried or held, if it was."""
+
+
+@dataclass(frozen=True, slots=True)
+class Retried:
+    method: str
+    reason: str
+    endpoint: str
+    """Where the new attempt goes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shed:
+    limit: str
+
+
+@dataclass(frozen=True, slots=True)
+class BudgetExhausted:
+    method: str
+
+
+@dataclass(frozen=True, slots=True)
+class WriteDoubted:
+    """How a write that was for a time of unknown outcome ended."""
+
+    method: str
+    resolution: Resolution
+
+
+@dataclass(frozen=True, slots=True)
+class ReceiptSkipped:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class StreamResumed:
+    method: str
+    reason: str
+    endpoint: str
+
+
+@dataclass(frozen=True, slots=True)
+class EndpointView:
+    endpoint: str
+    state: State
+    detail: str = ""
+    member_id: str = ""
+    cluster_id: str = ""
+    version: str = ""
+    is_leader: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ViewChanged:
+    cluster_id: str
+    leader_id: str
+    term: int
+    writable: bool
+    endpoints: tuple[EndpointView, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Restored:
+    revision: int
+    lost_revision: int
+
+
+@dataclass(frozen=True, slots=True)
+class CertificateLoaded:
+    role: str
+    expires_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class CertificateRejected:
+    role: str
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Something that an operator should know and that has no metric of its own."""
+
+    what: str
+    detail: str
+
+
+Record = (
+    CallEnded
+    | Retried
+    | Shed
+    | BudgetExhausted
+    | WriteDoubted
+    | ReceiptSkipped
+    | StreamResumed
+    | ViewChanged
+    | Restored
+    | CertificateLoaded
+    | CertificateRejected
+    | Problem
+)
+Emit = Callable[[Record], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Levels:
+    """Quantities that are sampled, not counted."""
+
+    not_ready: str
+    """Why calls cannot be served; empty if they can."""
+    held_calls: int
+    held_bytes: int
+    held_calls_limit: int
+    held_bytes_limit: int
+    retry_budget_tokens: float
+    receipt_slots: int
+    open_streams: dict[str, int]

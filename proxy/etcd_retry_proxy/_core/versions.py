@@ -1,0 +1,25 @@
+"""What an etcd release can be trusted with. An unknown version is trusted with nothing."""
+
+import re
+from typing import Final
+
+Version = tuple[int, ...]
+
+# Each fix, as the first release of each line that has it (etcd's CHANGELOG). Later lines have it too.
+SOUND_PROGRESS: Final = ((3, 4, 31), (3, 5, 13))
+"""Manual watch progress neither overtakes events nor stalls."""
+KEEPS_DELETE_AT_COMPACTION: Final = ((3, 4, 36), (3, 5, 18))
+"""A watch that starts at the compaction revision sees a delete made there."""
+CHECKS_PUT_IN_TXN: Final = ((3, 4, 44), (3, 5, 30), (3, 6, 11))
+"""A Put inside a Txn gets the rights checks for `prev_kv` and its lease."""
+IGNORES_TOKEN_WITHOUT_AUTH: Final = ((3, 4, 28), (3, 5, 10))
+"""With auth off, a call's token is not looked at (server/auth/store.go)."""
+
+
+def parse_version(text: str) -> Version:
+    match = re.match(r"(\d+)\.(\d+)\.(\d+)", text)
+    return tuple(map(int, match.groups())) if match else ()
+
+
+def has(version: Version, fix: tuple[Version, ...]) -> bool:
+    return version >= fix[-1] or any(version[:2] == first[:2] and version >= first for first in fix)

@@ -1,0 +1,53 @@
+"""The cluster's state in an operator's words."""
+
+from typing import Final
+
+from etcd_retry_proxy._core.cluster import Cluster
+from etcd_retry_proxy._core.member import Member, State
+from etcd_retry_proxy._core.methods import Route
+from etcd_retry_proxy._core.records import EndpointView, ViewChanged
+
+_DETAILS: Final = {
+    State.STALLED: "it leaves probes unanswered while other members answer",
+    State.NO_LEADER: "it cannot reach a quorum",
+    State.FOREIGN: "it belongs to another cluster",
+    State.SPLIT: "others have another leader and member list, as after --force-new-cluster",
+}
+_DISPUTED: Final = "the endpoints belong to different clusters and none has a majority; set --cluster-id"
+
+
+def describe(cluster: Cluster) -> ViewChanged:
+    return ViewChanged(
+        cluster_id=_hex(cluster.identity.cluster_id),
+        leader_id=_hex(cluster.leader_id),
+        term=cluster.term,
+        writable=cluster.routes[Route.LEADER] is not None,
+        endpoints=tuple(
+            _endpoint(cluster, endpoint, member) for endpoint, member in cluster.endpoints.items()
+        ),
+    )
+
+
+def why_no_leader(view: ViewChanged) -> str:
+    causes = (f"{e.endpoint} is {e.state}" + (f" ({e.detail})" if e.detail else "") for e in view.endpoints)
+    return f"no leader: {'; '.join(causes)}"
+
+
+def _endpoint(cluster: Cluster, endpoint: str, member: Member | None) -> EndpointView:
+    if member is None:
+        error = cluster.errors.get(endpoint)
+        return EndpointView(endpoint, State.DOWN if error else State.PROBING, error or "")
+    disputed = member.state is State.SPLIT and cluster.identity.cluster_id is None
+    return EndpointView(
+        endpoint,
+        member.state,
+        _DISPUTED if disputed else _DETAILS.get(member.state, ""),
+        member_id="several" if member.roaming else _hex(member.id),
+        cluster_id=_hex(member.report.cluster_id),
+        version=".".join(map(str, member.report.version)),
+        is_leader=member is cluster.leader,
+    )
+
+
+def _hex(id_: int | None) -> str:
+    return f"{id_:x}" if id_ else ""

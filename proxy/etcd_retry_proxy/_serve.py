@@ -1,0 +1,107 @@
+"""Puts the proxy together and runs it until a signal."""
+
+import asyncio
+import contextlib
+import gc
+import random
+import resource
+import signal
+import time
+from importlib.metadata import version
+
+import uvloop
+
+from etcd_retry_proxy._calls.context import first_of
+from etcd_retry_proxy._calls.service import Proxy
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.records import CallEnded, Record, ViewChanged
+from etcd_retry_proxy._telemetry.admin import serve_admin
+from etcd_retry_proxy._telemetry.logs import Logs, log
+from etcd_retry_proxy._telemetry.metrics import Metrics
+from etcd_retry_proxy._telemetry.snapshot import Snapshot
+from etcd_retry_proxy._transport.certificates import CertificateFiles
+from etcd_retry_proxy._transport.listener import Listener
+from etcd_retry_proxy._transport.upstream import dial
+
+
+class StartupError(Exception):
+    """Its message is one line for the user."""
+
+
+class _Loop(uvloop.Loop):
+    # uvloop's own clock moves in whole milliseconds, once per iteration. Probes are ordered by this one.
+    time = staticmethod(time.monotonic)
+
+
+def serve(settings: Settings) -> None:
+    # kube-apiserver opens a connection for each resource, and the usual soft limit is 1,024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    with asyncio.Runner(loop_factory=_Loop) as runner:
+        runner.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    snapshot, logs = Snapshot(), Logs()
+    metrics = Metrics(snapshot)
+
+    def emit(record: Record) -> None:
+        if type(record) is CallEnded:
+            metrics.call_ended(record)
+            logs.call_ended(record)
+            return
+        if type(record) is ViewChanged:
+            snapshot.view = record
+        metrics.record(record)
+        logs.record(record)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            to_etcd = CertificateFiles(("cacert", "cert"), settings.cacert, settings.cert, settings.key, emit)
+            to_clients = CertificateFiles(
+                ("trusted_ca_file", "cert_file"),
+                settings.trusted_ca_file,
+                settings.cert_file,
+                settings.key_file,
+                emit,
+            )
+            proxy = Proxy(settings, lambda address: dial(address, to_etcd.pem), emit, random.Random())
+            if settings.metrics_listen is not None:
+                stack.enter_context(serve_admin(settings.metrics_listen, snapshot, metrics.registry))
+            listener = Listener(proxy, settings, lambda: to_clients.pem)
+            await listener.start()
+        except (OSError, ValueError) as error:
+            raise StartupError(str(error)) from None
+        log.info(
+            "listening",
+            listen=",".join(map(str, settings.listen)),
+            endpoints=",".join(map(str, settings.endpoints)),
+            exactly_once=settings.exactly_once,
+            version=version("etcd-retry-proxy"),
+        )
+        gc.freeze()
+
+        async with asyncio.TaskGroup() as group:
+            background = [
+                group.create_task(job)
+                for job in (
+                    proxy.run(),
+                    snapshot.beat(proxy.levels, metrics.loop_lag.observe),
+                    to_etcd.watch(),
+                    to_clients.watch(),
+                )
+            ]
+            await stop.wait()
+            stop.clear()
+            log.info("draining calls in flight; a second signal stops at once")
+            listener.stop_accepting()
+            await first_of(proxy.drain(), stop.wait(), asyncio.sleep(settings.drain_timeout))
+            await listener.close()
+            await proxy.remove_slots()
+            for task in background:
+                task.cancel()
+        log.info("stopped")

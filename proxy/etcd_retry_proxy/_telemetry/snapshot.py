@@ -1,0 +1,49 @@
+"""What the event loop last said of itself, for the admin thread to read."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Final
+
+from etcd_retry_proxy._core.records import Levels, ViewChanged
+
+_BEAT_SECONDS: Final = 0.5
+_STUCK_SECONDS: Final = 5.0
+_SAMPLE_SECONDS: Final = 0.5
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.view: ViewChanged | None = None
+        self.levels: Levels | None = None
+        self.tasks = 0
+        self._beat_at = time.monotonic()
+        self._source: tuple[asyncio.AbstractEventLoop, Callable[[], Levels]] | None = None
+
+    @property
+    def loop_is_stuck(self) -> bool:
+        return time.monotonic() - self._beat_at > _STUCK_SECONDS
+
+    async def beat(self, levels: Callable[[], Levels], observe_lag: Callable[[float], None]) -> None:
+        self._source = asyncio.get_running_loop(), levels
+        while True:
+            self._beat_at = time.monotonic()
+            await asyncio.sleep(_BEAT_SECONDS)
+            observe_lag(max(time.monotonic() - self._beat_at - _BEAT_SECONDS, 0))
+
+    def refresh(self) -> None:
+        """From another thread: have the loop take a sample. A loop too busy to do so leaves the last one."""
+        if self._source is None:
+            return
+        loop, levels = self._source
+        done: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        def sample() -> None:
+            self.levels, self.tasks = levels(), len(asyncio.all_tasks(loop))
+            done.set_result(None)
+
+        with contextlib.suppress(TimeoutError, RuntimeError):
+            loop.call_soon_threadsafe(sample)
+            done.result(_SAMPLE_SECONDS)

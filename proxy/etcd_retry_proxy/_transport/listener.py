@@ -1,0 +1,174 @@
+"""Serves a `Service` over grpc.aio. `RpcError` becomes a gRPC status here."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Final
+
+import grpc
+from grpc import aio
+
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.rpc import Failure, RpcError
+from etcd_retry_proxy._ports import Caller, Pem, Service, StreamHandler, UnaryHandler
+from etcd_retry_proxy._transport import unix_socket
+from etcd_retry_proxy._transport.upstream import METADATA_LIMIT_BYTES
+
+_OPTIONS: Final = (
+    # Otherwise a second server binds the same port silently.
+    ("grpc.so_reuseport", 0),
+    ("grpc.enable_channelz", 0),
+    ("grpc.max_metadata_size", METADATA_LIMIT_BYTES),
+    ("grpc.absolute_max_metadata_size", METADATA_LIMIT_BYTES),
+    # By default a burst past 1,000 calls is cancelled at random.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    # Any client's pings that etcd takes, we take.
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # Finds clients that vanished without closing their connection.
+    ("grpc.keepalive_time_ms", 120_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_STATUS_CODES: Final = {code.value[0]: code for code in grpc.StatusCode}
+_UNTIL_STOPPED_SECONDS: Final = 86_400.0
+
+
+class Listener:
+    def __init__(self, service: Service, settings: Settings, pem: Callable[[], Pem]) -> None:
+        self._settings = settings
+        self._pem = pem
+        self._claims = contextlib.ExitStack()
+        self._stopping: asyncio.Task[None] | None = None
+        options = (*_OPTIONS, ("grpc.max_receive_message_length", settings.max_request_bytes))
+        self._server = aio.server(handlers=[_Handlers(service, settings)], options=options)
+
+    async def start(self) -> None:
+        """Raises OSError, with a message for the user, if an address cannot be had."""
+        for address in self._settings.listen:
+            try:
+                self._bind(address)
+            except (OSError, RuntimeError) as error:
+                raise OSError(
+                    f"cannot listen on '{address}': {getattr(error, 'strerror', '') or error}"
+                ) from None
+        await self._server.start()
+
+    def stop_accepting(self) -> None:
+        self._stopping = asyncio.create_task(self._server.stop(_UNTIL_STOPPED_SECONDS))
+
+    async def close(self) -> None:
+        """End what is still open with UNAVAILABLE: clients resume their streams, and repeat no write."""
+        await self._server.stop(None)
+        if self._stopping is not None:
+            await self._stopping
+        self._claims.close()
+
+    def _bind(self, address: Address) -> None:
+        if address.scheme == "unix":
+            self._claims.enter_context(unix_socket.claim(Path(address.host)))
+            with unix_socket.owner_only():
+                self._server.add_insecure_port(f"unix:{address.host}")
+            return
+        # gRPC does not say why a bind fails, and is content if any one of a name's addresses is free.
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        with socket.socket(family) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind((address.host, address.port))
+        if address.scheme == "https":
+            self._server.add_secure_port(address.authority, self._credentials())
+        else:
+            self._server.add_insecure_port(address.authority)
+
+    def _credentials(self) -> grpc.ServerCredentials:
+        in_use = self._pem()
+
+        def configuration(pem: Pem) -> grpc.ServerCertificateConfiguration:
+            assert pem.key is not None
+            assert pem.cert is not None
+            return grpc.ssl_server_certificate_configuration([(pem.key, pem.cert)], pem.ca)
+
+        def fetch() -> Any:
+            """Runs on one of gRPC's threads for each new connection. None means no change."""
+            nonlocal in_use
+            before, in_use = in_use, self._pem()
+            return None if in_use is before else configuration(in_use)
+
+        return grpc.dynamic_ssl_server_credentials(configuration(in_use), fetch, in_use.ca is not None)
+
+
+class _Handlers(grpc.GenericRpcHandler):
+    def __init__(self, service: Service, settings: Settings) -> None:
+        self._service = service
+        self._unary: dict[str, Any] = {}
+        self._now = asyncio.get_running_loop().time
+        self._allowed_names = {name.encode() for name in settings.allowed_cn}
+        # With no certificate there is no identity to lend.
+        self._trusts_all = settings.cert is None or all(
+            address.scheme == "unix" for address in settings.listen
+        )
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        path = handler_call_details.method
+        if handler := self._unary.get(path):
+            return handler
+        if unary := self._service.unary_handler(path):
+            return self._unary.setdefault(path, self._as_unary(unary))
+        return self._as_stream(self._service.stream_handler(path))
+
+    def _as_unary(self, handler: UnaryHandler) -> Any:
+        async def handle(request: bytes, context: Any) -> bytes:
+            try:
+                return await handler(self._caller(context), request)
+            except RpcError as error:
+                failure = error.failure
+            # Outside the `except`, so that the abort does not keep the request alive through a traceback.
+            del request
+            await _abort(context, failure)
+            raise AssertionError("abort returned")
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    def _as_stream(self, handler: StreamHandler) -> Any:
+        async def handle(_requests: object, context: Any) -> None:
+            try:
+                await handler(self._caller(context), _ClientStream(context))
+            except RpcError as error:
+                await _abort(context, error.failure)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    def _caller(self, context: Any) -> Caller:
+        remaining = context.time_remaining()
+        metadata = tuple([pair for pair in context.invocation_metadata() if pair[0] != "user-agent"])
+        trusted = (
+            self._trusts_all
+            or context.peer().startswith("unix:")
+            or not self._allowed_names.isdisjoint(context.auth_context().get("x509_common_name", ()))
+        )
+        return Caller(metadata, None if remaining is None else self._now() + remaining, trusted)
+
+
+class _ClientStream:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    async def send(self, message: bytes) -> None:
+        try:
+            await self._context.write(message)
+        except aio.BaseError as error:
+            raise ConnectionError from error
+
+    async def receive(self) -> bytes | None:
+        try:
+            message = await self._context.read()
+        except aio.BaseError as error:
+            raise ConnectionError from error
+        return None if message is aio.EOF else message
+
+
+async def _abort(context: Any, failure: Failure) -> None:
+    await context.abort(_STATUS_CODES[failure.code], failure.message, failure.trailers)
