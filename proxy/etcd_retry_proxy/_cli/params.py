@@ -15,7 +15,7 @@ class _Duration(click.ParamType[float]):
     name = "duration"
 
     def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        text = "".join(str(value).lower().split())
+        text = re.sub(r"(?<=[a-z]) +| +(?=[a-z])", "", str(value).strip().lower())
         try:
             seconds = durationpy.from_str(text).total_seconds()
         except (durationpy.DurationError, OverflowError):

@@ -17,6 +17,7 @@ from etcd_retry_proxy._core.member import (
     State,
 )
 from etcd_retry_proxy._core.methods import Route
+from etcd_retry_proxy._core.outcomes import LEADER_CHANGED
 
 HANDOVER_SECONDS: Final = 1.0
 """A leader that closes its connections is usually about to hand over, and would drop a follower's forward."""
@@ -117,7 +118,8 @@ class Cluster:
 
     def read_failed(self, member: Member, why: str) -> None:
         del member.asked_at[Probe.READ]
-        member.read_error, member.passing_since = why, None
+        # A new leader fails the reads that were waiting, which says nothing against the member.
+        member.read_error, member.passing_since = "" if why == LEADER_CHANGED else why, None
 
     def saw_revision(self, member: Member, revision: int) -> None:
         # A late reply from a member that was left may belong to the history before a restore.

@@ -30,6 +30,7 @@ class Verdict:
 
 
 NO_LEADER: Final = "etcdserver: no leader"
+LEADER_CHANGED: Final = "etcdserver: leader changed"
 LEARNER: Final = "etcdserver: rpc not supported for learner"
 NOT_LEADER: Final = "etcdserver: not leader"
 TOO_MANY_REQUESTS: Final = "etcdserver: too many requests"
@@ -78,7 +79,7 @@ TRANSIENT: Final = {
     # A leader that is handing over (raft.go).
     "raft proposal dropped": Verdict(Outcome.NOT_APPLIED, "proposal_dropped", stale_view=True),
     # Only reads get this. Should a write ever, it proves nothing.
-    "etcdserver: leader changed": Verdict(Outcome.UNKNOWN, "leader_changed", stale_view=True),
+    LEADER_CHANGED: Verdict(Outcome.UNKNOWN, "leader_changed", stale_view=True),
     # The member stopped waiting, but the proposal may still commit.
     TIMED_OUT: _TIMED_OUT,
     f"{TIMED_OUT}, possibly due to previous leader failure": _TIMED_OUT,
@@ -183,7 +184,8 @@ def as_unknown(failure: Failure) -> Failure:
     """
     verdict = verdict_of(failure, Safety.WRITE)
     etcds_own_timeout = verdict is _TIMED_OUT and failure.code is Code.UNAVAILABLE
-    if etcds_own_timeout or (verdict.outcome is Outcome.UNKNOWN and not verdict.passes):
+    must_be_seen = verdict.outcome is Outcome.UNKNOWN and not verdict.passes
+    if etcds_own_timeout or (must_be_seen and failure.code not in _TRANSPORT_CODES):
         return failure
     return OUTCOME_UNKNOWN
 

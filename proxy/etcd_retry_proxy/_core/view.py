@@ -9,7 +9,7 @@ from etcd_retry_proxy._core.records import EndpointView, ViewChanged
 
 _DETAILS: Final = {
     State.STALLED: "it leaves probes unanswered while other members answer",
-    State.NO_LEADER: "it cannot reach a quorum",
+    State.NO_LEADER: "it knows of no leader, or cannot reach it",
     State.FOREIGN: "it belongs to another cluster",
     State.SPLIT: "others have another leader and member list, as after --force-new-cluster",
 }
