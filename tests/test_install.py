@@ -92,7 +92,9 @@ async def test_wheel_serves_and_runs_the_demo_on_a_given_etcd(
 async def test_git_url_serves_and_runs_the_demo_on_a_fetched_etcd(
     repository, shared_cluster, connect, prefix, tmp_path, home
 ):
-    program = await install(tmp_path, f"etcd-retry-proxy[demo] @ git+{repository.as_uri()}")
+    # The pip that comes with Python 3.11 wants a host in the URL.
+    url = repository.as_uri().replace("file://", "git+file://localhost")
+    program = await install(tmp_path, f"etcd-retry-proxy[demo] @ {url}")
     await check_serve(program, shared_cluster, connect, tmp_path, prefix)
 
     output = (await run(program, "demo", cwd=tmp_path, env=home)).stdout

@@ -143,10 +143,15 @@ class TestDefaultMode:
 
     @pytest.mark.parametrize(("fault", "times"), [("kill", 3), ("freeze", 2), ("restart", 2)])
     async def test_losing_the_leader_fails_only_writes_already_on_their_way(self, stack, fault, times):
-        async with KubernetesLoad(stack.api) as load:
+        # Users who rest could all be resting when the fault comes.
+        async with KubernetesLoad(stack.api, pause=0) as load:
             faults = await suffer(stack, load, *[fault] * times)
         print(load.report)
         assert not load.report.wrong_answers
+        writes = [request for request in load.report.requests if request.is_write]
+        assert any(w.start < struck.start < w.end for w in writes for struck in faults), (
+            "no fault met a write"
+        )
         for error in load.report.errors:
             assert error.is_write
             assert any(
@@ -295,13 +300,19 @@ class Node:
         )
 
 
-async def test_exactly_once_gives_no_error_and_no_wrong_answer_under_any_fault(start):
-    stack = await start(running("--exactly-once"))
+@pytest.fixture
+async def exactly_once_stack():
+    async with running("--exactly-once") as stack:
+        yield stack
+
+
+async def test_exactly_once_gives_no_error_and_no_wrong_answer_under_any_fault(exactly_once_stack):
+    stack = exactly_once_stack
     async with KubernetesLoad(stack.api, pause=0) as load:
         async with moving_leader(stack.cluster) as leaders:
             await eventually(lambda: len(leaders) >= 8)
         await suffer(stack, load, "kill", "freeze", "restart", "kill", "kill")
-    print(load.report, stack.proxy.logs(), sep="\n")
+    print(load.report)
     assert not load.report.errors
     assert not load.report.wrong_answers
     assert await stack.proxy.metric("unknown_writes_total") > 0, "no fault met a write"

@@ -5,7 +5,7 @@ import asyncio
 from etcd_retry_proxy._local.faults import strike
 from tests.support.kubernetes_load import KubernetesLoad
 
-DATABASE_MEGABYTES = 300
+DATABASE_MEGABYTES = 200
 
 
 async def test_defragmenting_each_member_costs_no_more_than_directly(
@@ -21,13 +21,18 @@ async def test_defragmenting_each_member_costs_no_more_than_directly(
         make_apiserver(proxy), make_apiserver(cluster.endpoints, "--etcd-prefix=/direct")
     )
 
+    faults = []
     async with KubernetesLoad(apis[0]) as proxied, KubernetesLoad(apis[1]) as direct:
         for member in [*await cluster.followers(), await cluster.leader()]:
-            fault = await strike(cluster, "defrag", member)
-            print(f"{member.name} took {fault.end - fault.start:.1f} s")
+            faults.append(await strike(cluster, "defrag", member))
             await asyncio.gather(proxied.progress(), direct.progress())
 
+    # A fixed threshold would see no stall at all on a fast disk.
+    threshold = min(fault.end - fault.start for fault in faults) / 2
+    stalls, direct_stalls = (len(load.report.stalls(threshold)) for load in (proxied, direct))
     print(f"proxied: {proxied.report}\ndirect: {direct.report}")
+    print(f"over {threshold:.1f} s: {stalls} proxied, {direct_stalls} direct")
     assert not proxied.report.wrong_answers
     assert len(proxied.report.errors) <= len(direct.report.errors)
-    assert len(proxied.report.stalls()) <= len(direct.report.stalls())
+    assert direct_stalls > 0, "defragmenting held up nobody"
+    assert stalls <= direct_stalls

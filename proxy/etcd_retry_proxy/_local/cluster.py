@@ -113,7 +113,8 @@ class Cluster:
 
     async def wait_healthy(self) -> None:
         """Wait until every member serves, except those that were stopped, frozen or cut off beforehand."""
-        for member in self._reachable():
+        crashed = [member for member in self.members if member.starting and not member.running]
+        for member in (*crashed, *self._reachable()):
             await member.process.wait_until(member.serves, f"{member.name} serves", _PATIENCE_SECONDS)
 
     async def call(self, method: str, request: Message | None = None) -> bytes:

@@ -56,6 +56,8 @@ class Member:
         self.peer_listen_port = free_port() if relayed else self.peer_port
         self.bootstrap_flags: list[str] = []
         """How to found or join the cluster. etcd ignores them once it has data."""
+        self.starting = False
+        """Launched, and since then neither seen to serve nor ended on purpose."""
         self.root_password: str | None = None
         self._token: Metadata = ()
         self._metrics_authority = f"{HOST}:{free_port()}"
@@ -86,6 +88,7 @@ class Member:
         """Launch it, with the flags `once` this time only. To wait, use `Cluster.wait_healthy`."""
         if self.running:
             raise LocalError(f"{self.name} is already running")
+        self.starting = True
         command = [
             str(self.binary),
             f"--name={self.name}",
@@ -104,11 +107,13 @@ class Member:
 
     async def kill(self) -> None:
         """SIGKILL, if it runs."""
+        self.starting = False
         if self.running:
             await self.process.kill()
 
     async def stop(self) -> None:
         """SIGTERM, and wait for the exit. Open streams delay that by up to 7 s."""
+        self.starting = False
         await self.process.stop()
 
     async def restart(self, binary: Path | None = None) -> None:
@@ -136,6 +141,8 @@ class Member:
                 await self.call("KV/Range", pb.RangeRequest(key=b"health"), timeout=1)
         except RpcError:
             return False
+        if status.leader:
+            self.starting = False
         return bool(status.leader)
 
     async def defragment(self) -> None:
