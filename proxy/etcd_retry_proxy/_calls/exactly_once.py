@@ -19,6 +19,7 @@ from etcd_retry_proxy._core.rpc import Metadata, RpcError
 
 COVERED: Final = (methods.PUT, methods.DELETE_RANGE, methods.TRANSACTION)
 _MAX_CHANGED_SLOTS: Final = 3
+_SETTLE_AGAIN_SECONDS: Final = 0.1
 
 
 async def write_once(flight: Flight, plan: Plan, request: bytes, slots: Slots) -> bytes:
@@ -94,9 +95,10 @@ class _Copy:
         self._attempts.on_stuck = self._start_settling
         try:
             try:
-                return self._answered(await self._attempts.run())
+                raw = await self._attempts.run()
             except RpcError as error:
                 return await self._failed(error)
+            return await self._answered(raw)
         finally:
             self._attempts.on_stuck = None
             if self.settling is not None:
@@ -104,9 +106,12 @@ class _Copy:
                 self._flight.context.emit(WriteDoubted(self._flight.method.name, self._resolution))
             self._slots.give_back(self._slot, None if self.settling else self._slot_revision)
 
-    def _answered(self, raw: bytes) -> bytes | Fate:
+    async def _answered(self, raw: bytes) -> bytes | Skip | Fate:
         unwrapped = self._write.unwrap(raw, self._slot)
         if unwrapped is None:
+            if receipts.fate_of(raw, self._id)[0] is Fate.APPLIED:
+                # Something on the way, such as a load balancer that retries, delivered this copy twice.
+                return await self._decide(RpcError(outcomes.OUTCOME_UNKNOWN))
             if self.settling is None:
                 self._slots.distrust(self._slot)
             self._resolution = Resolution.NOT_APPLIED
@@ -117,14 +122,18 @@ class _Copy:
         return reply
 
     async def _failed(self, error: RpcError) -> bytes | Skip | Fate:
-        message = error.failure.message
         if not self._attempts.ledger.in_doubt and not self._settled:
             self._slot_revision, self._resolution = self._slot.revision, Resolution.NOT_APPLIED
-            if skip := receipts.SKIP_BY_REFUSAL.get(message):
+            if skip := receipts.SKIP_BY_REFUSAL.get(error.failure.message):
                 return skip
             raise error
+        return await self._decide(error)
 
+    async def _decide(self, error: RpcError) -> bytes | Skip | Fate:
+        """Go by the slot, since the copy has no reply to give. Raises `error` if that proves nothing."""
+        message = error.failure.message
         verdict = outcomes.verdict_of(error.failure, methods.Safety.WRITE)
+        self._flight.troubled(verdict.reason, self._flight.context.loop.time())
         if self.settling is None or (self.settling.done() and not self._settled):
             fence = Fence.NONE if message == outcomes.NO_SPACE else Fence.PUT
             self.settling = asyncio.create_task(self._settle(fence))
@@ -166,11 +175,13 @@ class _Copy:
             except RpcError as error:
                 if error.failure.message == outcomes.NO_SPACE and fence is Fence.PUT:
                     fence = Fence.DELETE
-                # The proxy's own calls wait for the retry window. This caller may wait for longer.
-                elif (
-                    error.failure is not outcomes.NO_MEMBER or flight.context.loop.time() >= flight.limit()[0]
-                ):
+                    continue
+                # The proxy's own calls end with the retry window, a full hold queue or an empty budget.
+                # A write in doubt is worth waiting for as long as its caller does.
+                passes = outcomes.verdict_of(error.failure, methods.Safety.REPEATABLE).passes
+                if not passes or flight.context.loop.time() >= flight.limit()[0]:
                     return Fate.UNPROVEN
+                await asyncio.sleep(_SETTLE_AGAIN_SECONDS)
         fate, header = receipts.fate_of(settled, self._id)
         if fate is not Fate.APPLIED:
             return fate

@@ -11,6 +11,7 @@ from etcd_retry_proxy._calls.flight import Flight
 from etcd_retry_proxy._calls.login import Login
 from etcd_retry_proxy._core import methods, outcomes, receipts
 from etcd_retry_proxy._core.methods import Method, Route, Safety
+from etcd_retry_proxy._core.outcomes import Outcome
 from etcd_retry_proxy._core.receipts import Skip, Slot
 from etcd_retry_proxy._core.records import Problem
 from etcd_retry_proxy._core.rpc import Failure, Metadata, RpcError
@@ -22,7 +23,7 @@ _BATCH: Final = 32
 _SPARE: Final = 4
 _LEASE_SECONDS: Final = 60
 _RENEW_SECONDS: Final = 5.0
-_AFTER_ERROR_SECONDS: Final = 0.5
+_AFTER_ERROR_SECONDS: Final = 0.2
 _REVOKE_SECONDS: Final = 2.0
 
 
@@ -45,6 +46,7 @@ class Slots:
         """Why etcd will not let us create slots."""
         self._waiting: dict[Flight, None] = {}
         self._work = asyncio.Event()
+        self._closed = False
 
     def __len__(self) -> int:
         return len(self._free) + self._lent + len(self._retired)
@@ -88,17 +90,18 @@ class Slots:
             self._retire_all()
 
     async def run(self) -> None:
-        while True:
+        while not self._closed:
             try:
                 await self._upkeep()
             except RpcError as error:
-                self._note(error.failure)
-                await asyncio.sleep(_AFTER_ERROR_SECONDS if self._obstacle is None else _RENEW_SECONDS)
+                await asyncio.sleep(self._adapt_to(error.failure))
             else:
+                self._obstacle = None
                 await wait_for_event(self._work, _RENEW_SECONDS)
 
     async def close(self) -> None:
         """Remove every slot. If etcd cannot be reached, they expire."""
+        self._closed = True
         if self._lease_id:
             with contextlib.suppress(RpcError, TimeoutError):
                 async with asyncio.timeout(_REVOKE_SECONDS):
@@ -109,26 +112,23 @@ class Slots:
         self._notice_restore()
         if self._lease_id and now() - self._renewed_at >= _RENEW_SECONDS:
             # One request and a half-close make a unary call of it.
-            if (
-                pb.LeaseResponse.FromString(
-                    await self.login.call(methods.KEEP_ALIVE, self._lease_request())
-                ).ttl
-                <= 0
-            ):
+            renewed = await self.login.call(methods.KEEP_ALIVE, self._lease_request())
+            if pb.LeaseResponse.FromString(renewed).ttl <= 0:
                 self._lose_lease()
             self._renewed_at = now()
-        if not self._lease_id:
-            grant = pb.LeaseGrantRequest(ttl=_LEASE_SECONDS).SerializeToString()
-            self._lease_id = pb.LeaseResponse.FromString(await self.login.call(methods.LEASE_GRANT, grant)).id
-            self._renewed_at = now()
         # One batch a round, so that a long queue of either kind cannot starve the other, or the lease.
-        if len(self._free) <= _SPARE and len(self) < MAX_SLOTS:
-            await self._create(min(self._batch, MAX_SLOTS - len(self)))
-            self._work.set()
+        # Deletes come first because a full database still takes them.
         if keys := self._retired[: self._batch]:
             deletes = [pb.Op(delete=pb.DeleteRangeRequest(key=key)) for key in keys]
             await self.login.call(methods.TRANSACTION, pb.TxnRequest(success=deletes).SerializeToString())
             del self._retired[: len(keys)]
+            self._work.set()
+        if not self._lease_id:
+            grant = pb.LeaseGrantRequest(ttl=_LEASE_SECONDS).SerializeToString()
+            self._lease_id = pb.LeaseResponse.FromString(await self.login.call(methods.LEASE_GRANT, grant)).id
+            self._renewed_at = now()
+        if len(self._free) <= _SPARE and len(self) < MAX_SLOTS and not self._closed:
+            await self._create(min(self._batch, MAX_SLOTS - len(self)))
             self._work.set()
 
     async def _create(self, count: int) -> None:
@@ -136,30 +136,34 @@ class Slots:
         try:
             raw = await self.login.call(methods.TRANSACTION, receipts.create_slots(keys, self._lease_id))
         except RpcError as error:
-            if outcomes.verdict_of(error.failure, Safety.WRITE).passes:
+            if outcomes.verdict_of(error.failure, Safety.WRITE).outcome is not Outcome.FINAL:
                 self._retired += keys
             raise
         reply = pb.TxnResponse.FromString(raw)
         if reply.succeeded and generation == self._generation:
             self._free += (Slot(key, reply.header.revision, generation) for key in keys)
-            self._obstacle = None
             self._wake(count)
         else:
             self._retired += keys  # An earlier copy made them, at a revision that we were not told.
 
-    def _note(self, failure: Failure) -> None:
+    def _adapt_to(self, failure: Failure) -> float:
+        """Returns how long to pause. Writes may be waiting, so there is no pause when we have a remedy."""
         if failure.message == outcomes.LEASE_NOT_FOUND:
             self._lose_lease()
-        elif failure.message in (outcomes.TOO_MANY_OPS, outcomes.TOO_LARGE) and self._batch > 1:
-            self._batch = 1
-        elif not outcomes.verdict_of(failure, Safety.REPEATABLE).passes:
-            denied = failure.message == outcomes.PERMISSION_DENIED or failure.message in outcomes.TOKEN_ERRORS
-            full = failure.message == outcomes.NO_SPACE
-            self._obstacle = Skip.PERMISSION_DENIED if denied else Skip.NO_SPACE if full else Skip.NO_SLOT
-            self._context.emit(
-                Problem("cannot create receipt slots; writes follow the default rules", failure.message)
-            )
-            self._wake(len(self._waiting))
+            return 0
+        if failure.message in (outcomes.TOO_MANY_OPS, outcomes.TOO_LARGE) and self._batch > 1:
+            self._batch //= 2
+            return 0
+        if outcomes.verdict_of(failure, Safety.REPEATABLE).passes:
+            return _AFTER_ERROR_SECONDS
+        denied = failure.message == outcomes.PERMISSION_DENIED or failure.message in outcomes.TOKEN_ERRORS
+        full = failure.message == outcomes.NO_SPACE
+        self._obstacle = Skip.PERMISSION_DENIED if denied else Skip.NO_SPACE if full else Skip.NO_SLOT
+        self._context.emit(
+            Problem("cannot create receipt slots; writes follow the default rules", failure.message)
+        )
+        self._wake(len(self._waiting))
+        return _RENEW_SECONDS
 
     def _notice_restore(self) -> None:
         if self._epoch is not self._context.pool.cluster.epoch:

@@ -238,11 +238,14 @@ def settle_request(slot: Slot, attempt_id: bytes, fence: Fence) -> bytes:
 
 
 def fate_of(settled: bytes, attempt_id: bytes) -> tuple[Fate, pb.Header]:
-    """Read a settle's reply. For an applied write, the header carries the write's revision."""
+    """Read the reply to a settle, or to a write that found its slot changed.
+
+    For an applied write, the header carries the write's revision.
+    """
     reply = pb.TxnResponse.FromString(settled)
     if reply.succeeded:
         return Fate.FENCED, reply.header
-    for slot in reply.responses[0].range.kvs:
+    for slot in reply.responses[-1].range.kvs:
         if slot.value == _DONE + attempt_id:
             reply.header.revision = slot.mod_revision
             return Fate.APPLIED, reply.header
