@@ -1,6 +1,7 @@
 """Keeps a client's Watch or LeaseKeepAlive stream open over as many upstream streams as it takes."""
 
 import asyncio
+import itertools
 import math
 from typing import Final
 
@@ -20,6 +21,8 @@ from etcd_retry_proxy._ports import Stream, UpstreamStream
 
 _TICK_SECONDS: Final = 3.0
 _FIRST_IMPATIENT_SECONDS: Final = 0.01
+_PAUSE_SECONDS: Final = 1.0
+"""A tick this late means that the process was not running."""
 _UNREADABLE: Final = Failure(
     Code.INTERNAL, "grpc: error unmarshalling request", Origin.PROXY, reason="answer"
 )
@@ -47,7 +50,8 @@ class ResumingStream:
         self._writing = asyncio.Lock()
         self._outgoing = asyncio.Event()
         self._accepting = asyncio.Event()
-        self._opened_at = self._context.loop.time()
+        self._awake_since = self._context.loop.time()
+        self._tick_due = self._awake_since + _TICK_SECONDS
         self._timer = self._context.loop.call_later(_TICK_SECONDS, self._tick, _TICK_SECONDS)
 
     async def run(self) -> None:
@@ -66,11 +70,7 @@ class ResumingStream:
     async def _await_member(self) -> Connection | None:
         """The member to continue on, or None when the stream is finished."""
         loop = self._context.loop
-        not_before = loop.time()
-        if self._failures:
-            not_before += backoff_seconds(
-                self._failures, failover=self._failures < 5, chance=self._context.random.random()
-            )
+        not_before = loop.time() + (self._backoff(self._failures) if self._failures else 0)
         give_up_at = loop.time() + self._window
         while True:
             await self._flush()
@@ -84,6 +84,9 @@ class ResumingStream:
             if now >= give_up_at:
                 raise RpcError(outcomes.NO_MEMBER)
             await self._flight.wait(not_before if now < not_before else give_up_at)
+
+    def _backoff(self, failures: int) -> float:
+        return backoff_seconds(failures, failover=failures < 5, chance=self._context.random.random())
 
     @property
     def _window(self) -> float:
@@ -125,6 +128,8 @@ class ResumingStream:
         self._state.attach(connection.member.report.version)
         self._sender = asyncio.create_task(self._write_upstream(connection, upstream))
         self._sender.add_done_callback(self._helper_ended)
+        if self._state.impatient:
+            self._tick_in(_FIRST_IMPATIENT_SECONDS)
 
     def _failed(self, connection: Connection, failure: Failure) -> None:
         verdict = outcomes.verdict_of(failure, Safety.REPEATABLE)
@@ -192,16 +197,26 @@ class ResumingStream:
         while True:
             if state.to_member:
                 await upstream.send(state.to_member.popleft())
+                if state.accepting:
+                    self._accepting.set()
             elif state.wants_fresh_member:
-                metadata = connection.metadata_for(self._flight.caller, needs_leader=True)
-                try:
-                    await catch_up(connection.streams, metadata, None)
-                except RpcError as error:
-                    self._failed(connection, error.failure)
-                    return
+                await self._catch_up(connection)
                 state.member_is_fresh()
             else:
                 await wait_for_event(self._outgoing, None)
+
+    async def _catch_up(self, connection: Connection) -> None:
+        """A read that an election fails is no reason to move the stream and all its other watches."""
+        metadata = connection.metadata_for(self._flight.caller, needs_leader=True)
+        for failures in itertools.count(1):
+            try:
+                return await catch_up(connection.streams, metadata, None)
+            except RpcError as error:
+                verdict = outcomes.verdict_of(error.failure, Safety.REPEATABLE)
+                if not verdict.passes:
+                    raise
+                self._pool.attempt_failed(connection.member, verdict)
+            await asyncio.sleep(self._backoff(failures))
 
     async def _flush(self) -> None:
         state = self._state
@@ -216,10 +231,14 @@ class ResumingStream:
 
     def _tick_in(self, seconds: float) -> None:
         self._timer.cancel()
+        self._tick_due = self._context.loop.time() + seconds
         self._timer = self._context.loop.call_later(seconds, self._tick, seconds)
 
     def _tick(self, waited: float) -> None:
-        if self._context.loop.time() - self._opened_at >= self._window and not self._context.has_leader:
+        now = self._context.loop.time()
+        if now - self._tick_due > _PAUSE_SECONDS:
+            self._awake_since = now  # No probe could have found a leader meanwhile.
+        if now - self._awake_since >= self._window and not self._context.has_leader:
             self._end(RpcError(outcomes.NO_MEMBER))
             return
         self._state.tick(self._pool.cluster.revision)

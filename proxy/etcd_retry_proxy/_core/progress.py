@@ -9,8 +9,11 @@ class Progress:
     def __init__(self) -> None:
         self.owed: int | None = None
         """The client has asked, and waits for at least this revision."""
-        self._passing = False
-        """Replies go to the client, from its request until the proxy next asks for itself."""
+        self._least = 0
+        """What its oldest open request waits for. Were each new request to raise the bar, a client that
+        keeps asking would get no reply from a stream that is always a little behind."""
+        self._wanted = 0
+        """How many replies the client may still get. The proxy's own requests draw more."""
         self._unanswered = 0
         self._suspects = 0
         self._suspect_through = 0
@@ -20,11 +23,19 @@ class Progress:
 
     def client_asked(self, seen_revision: int) -> None:
         # One connection would never report less than a write that it had already acknowledged.
-        self.owed, self._passing = seen_revision, True
+        if self.owed is None:
+            self._least = seen_revision
+        self.owed = seen_revision
+        self._wanted += 1
+
+    def forgive(self) -> None:
+        """The client's requests have nothing left to report on."""
+        self.owed, self._wanted = None, 0
 
     def sent(self) -> None:
         self._unanswered += 1
-        self._passing = self.owed is not None
+        if self.owed is None:
+            self._wanted = 0
 
     def watch_created(self, revision: int) -> None:
         """A reply made before this watch existed does not cover it, yet can arrive after its `created`."""
@@ -46,7 +57,11 @@ class Progress:
 
     def passes(self, revision: int) -> bool:
         """Whether a true reply goes to the client."""
-        if self.owed is not None and revision < self.owed:
+        if not self._wanted or revision < self._least:
             return False
-        self.owed = None
-        return self._passing
+        self._wanted -= 1
+        if self.owed is not None and revision < self.owed:
+            self._least = self.owed
+        else:
+            self.owed = None
+        return True

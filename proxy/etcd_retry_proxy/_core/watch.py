@@ -5,8 +5,8 @@ reply moves it: a response's header can be ahead of its events. A new upstream s
 *at* that revision and drops what was already delivered, because starting one past the store's revision
 silences progress on an idle cluster.
 
-Members number the upstream watches; the client's IDs are assigned here, by etcd's rules. The client's
-creates and cancels are taken one at a time, which keeps etcd's order of replies across a failover.
+Each upstream stream numbers its watches anew; the client's IDs are assigned here, by etcd's rules. The
+client's creates and cancels are taken one at a time, which keeps etcd's order of replies across a failover.
 """
 
 from collections import deque
@@ -22,6 +22,7 @@ from etcd_retry_proxy._core.streams import StreamState
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _NO_WATCH: Final = -1
+_MAX_QUEUED: Final = 8
 _DUPLICATE_ID: Final = "mvcc: duplicate watch ID provided on the WatchStream"
 _ASK_PROGRESS: Final = pb.WatchRequest(progress=pb.WatchProgressRequest()).SerializeToString()
 
@@ -56,6 +57,7 @@ class WatchState(StreamState):
         self._promised = 0
         """The highest manual progress that the client has had."""
         self._by_upstream_id: dict[int, _Watch] = {}
+        self._upstream_creates = 0
         self._creating: deque[_Watch] = deque()
         """`created` replies come in request order, which is the only way to match them."""
         self._fragments: list[tuple[pb.WatchResponse, bytes]] = []
@@ -74,6 +76,7 @@ class WatchState(StreamState):
     def detach(self) -> None:
         super().detach()
         self._by_upstream_id.clear()
+        self._upstream_creates = 0
         self._creating.clear()
         self._fragments.clear()
         self._progress.upstream_lost()
@@ -84,7 +87,8 @@ class WatchState(StreamState):
 
     def history_changed(self, epoch: Epoch) -> None:
         """After a restore the clients' revisions mean nothing. "Compacted" is what makes them list again."""
-        self._epoch, self._promised, self._progress.owed = epoch, 0, None
+        self._epoch, self._promised = epoch, 0
+        self._progress.forgive()
         self._header.revision = epoch.first_revision
         for watch in list(self._watches.values()):
             self._end_as_compacted(watch, epoch.first_revision)
@@ -94,7 +98,7 @@ class WatchState(StreamState):
 
     @property
     def accepting(self) -> bool:
-        return self._request is None
+        return self._request is None and len(self.to_member) < _MAX_QUEUED
 
     def from_client(self, request: bytes, seen_revision: int) -> None:
         parsed = pb.WatchRequest.FromString(request)
@@ -147,7 +151,9 @@ class WatchState(StreamState):
 
     def _create_upstream(self, watch: _Watch, start: int) -> None:
         request = pb.WatchRequest(create=watch.request)
-        request.create.watch_id, request.create.start_revision = 0, start
+        # In early 3.4 and 3.5 releases a refusal echoes its ID, and silences any watch that has it.
+        request.create.watch_id, request.create.start_revision = self._upstream_creates, start
+        self._upstream_creates += 1
         watch.upstream_start = start
         self._creating.append(watch)
         self.to_member.append(request.SerializeToString())
@@ -186,6 +192,8 @@ class WatchState(StreamState):
             if resumed:
                 # Its token has expired or lost its rights. The client can log in again; we cannot.
                 raise RpcError(REOPEN)
+            if response.watch_id != _NO_WATCH:
+                response.watch_id = watch.request.watch_id
             self._send(response)
             self._request_done()
             return
@@ -278,7 +286,7 @@ class WatchState(StreamState):
     def tick(self, seen_revision: int) -> None:
         """Ask again for what the client is owed, and keep quiet watches ahead of compaction."""
         if not self._watches:
-            self._progress.owed = None
+            self._progress.forgive()
         elif self._progress.owed is not None or (
             self._progress_is_sound and any(w.delivered < seen_revision for w in self._watches.values())
         ):
