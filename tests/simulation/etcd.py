@@ -1,0 +1,217 @@
+"""Three etcd members, as a client can tell them from outside: one log, and views of it that go stale.
+
+It is no raft. A proposal that meets a change of leader is committed or lost by chance, and its sender is told
+what etcd would tell it, which is often nothing.
+"""
+
+import asyncio
+from dataclasses import dataclass
+
+from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.simulation.store import Store, as_reply, as_txn, refusal, writes
+
+_CLUSTER_ID = 0xC1
+
+
+@dataclass(eq=False)
+class Member:
+    id: int
+    leader: "Member | None" = None
+    """Whom it takes for the leader."""
+    term: int = 2
+    revision: int = 1
+    dead: bool = False
+    frozen: bool = False
+    isolated: bool = False
+    overloaded: bool = False
+    closing: bool = False
+    """It is shutting down, and takes no new connections."""
+
+    def __repr__(self):
+        return f"m{self.id}"
+
+    @property
+    def healthy(self):
+        return not (self.dead or self.frozen or self.isolated)
+
+
+class Etcd:
+    def __init__(self, rng, log, on_write):
+        self.rng, self.log, self.loop = rng, log, asyncio.get_running_loop()
+        self.store = Store()
+        self.members = [Member(number) for number in (1, 2, 3)]
+        self.leader = rng.choice(self.members)
+        self.term = 2
+        self.handing_over = False
+        self.full = False
+        """The next write is applied, and then refused for want of space."""
+        for member in self.members:
+            member.leader = self.leader
+        self._on_write = on_write
+        self._election_seconds = rng.choice([0.1, 0.1, 0.3, 1])
+        # etcd's is 7 s. Shorter ones make timeouts meet the other faults, and cost fewer probes to wait for.
+        self._request_seconds = rng.choice([0.5, 0.5, 1, 1, 2, 7])
+        self._electing = False
+        self._waiting = []
+        self._leases_granted = 0
+
+    # Leadership
+
+    def leads(self):
+        return self.leader and self.leader.healthy and sum(member.healthy for member in self.members) >= 2
+
+    def in_touch(self, member):
+        return member.healthy and member.term == self.term and member.leader is self.leader and self.leads()
+
+    def changed(self):
+        """Call after any change to a member."""
+        if self.leader and self.leader.dead:
+            self.leader = None
+        if not self.leads() and not self._electing:
+            self._electing = True
+            self.loop.call_later(self._election_seconds * self.rng.uniform(1, 2), self._elect)
+        for member in self.members:
+            if not self.in_touch(member):
+                lag = 0.01 if member.healthy and self.leads() else self._election_seconds
+                self.loop.call_later(lag * self.rng.uniform(1, 2), self._update_view, member)
+        self._wake()
+
+    def hand_to(self, member):
+        self.leader, self.term = member, self.term + 1
+        member.leader, member.term = member, self.term
+        self.log(f"{member} leads in term {self.term}")
+        self.changed()
+
+    def when(self, condition, action):
+        if condition():
+            action()
+        else:
+            self._waiting.append((condition, action))
+
+    def _wake(self):
+        waiting, self._waiting = self._waiting, []
+        for condition, action in waiting:
+            self.when(condition, action)
+
+    def _elect(self):
+        self._electing = False
+        candidates = [member for member in self.members if member.healthy]
+        if not self.leads() and len(candidates) >= 2:
+            self.hand_to(self.rng.choice(candidates))
+
+    def _update_view(self, member):
+        if member.healthy and self.leads():
+            member.leader, member.term = self.leader, self.term
+        elif not member.frozen:
+            member.leader = None
+            if member is self.leader:
+                self.leader = None
+        self._wake()
+
+    # Serving
+
+    def serve(self, call):
+        """Handle a call that has reached a running member. `call.reply` takes a message or an error."""
+        member = call.member
+        if ("hasleader", "true") in call.metadata and member.leader is None:
+            call.reply(refusal(Code.UNAVAILABLE, "no leader"))
+            return
+        match call.method:
+            case "Status":
+                leader = member.leader.id if member.leader else 0
+                self._answer(call, pb.StatusResponse(version="3.6.17", leader=leader, raft_term=member.term))
+            case "MemberList":
+                self._answer(call, pb.MemberListResponse(members=[pb.Member(id=m.id) for m in self.members]))
+            case "Watch":
+                self._answer(call, pb.WatchResponse(created=True, canceled=True))
+            case "LeaseGrant":
+                self._propose(call, self._grant)
+            case "LeaseKeepAlive":
+                lease = pb.LeaseRequest.FromString(call.request).id
+                self._read(call, lambda: pb.LeaseResponse(id=lease, ttl=60 * (lease in self.store.leases)))
+            case _:
+                txn = as_txn(call.method, call.request)
+                if writes(txn):
+                    self._propose(call, lambda: self._write(call, txn))
+                else:
+                    self._read(call, lambda: as_reply(call.method, self.store.apply(txn)))
+
+    def _grant(self):
+        self._leases_granted += 1
+        self.store.leases.add(self._leases_granted)
+        return pb.LeaseResponse(id=self._leases_granted, ttl=60)
+
+    def _write(self, call, txn):
+        before = self.store.revision
+        reply = self.store.apply(txn)
+        self.log(f"commit of {call}: succeeded={reply.succeeded}, revision {self.store.revision}")
+        if reply.succeeded:
+            self._on_write(call, before, self.store.revision)
+        if self.full and call.tag:
+            self.full = False
+            raise refusal(Code.RESOURCE_EXHAUSTED, "mvcc: database space exceeded")
+        return as_reply(call.method, reply)
+
+    def _read(self, call, read):
+        member, term = call.member, call.member.term
+
+        def finish():
+            if member.term == term:
+                call.reply(self._run(member, read))
+            else:
+                call.reply(refusal(Code.UNAVAILABLE, "leader changed"))
+
+        if not self.in_touch(member):
+            self._time_out(call)
+        self.when(lambda: self.in_touch(member), finish)
+
+    def _propose(self, call, write):
+        member = call.member
+        if member.overloaded:
+            call.reply(refusal(Code.UNKNOWN, "too many requests"))
+            return
+        self._time_out(call)
+
+        def propose():
+            if self.handing_over:
+                # A follower's forward is dropped without a word.
+                if member is self.leader:
+                    call.reply(RpcError(Failure(Code.UNKNOWN, "raft proposal dropped")))
+                return
+            term, replicated = member.term, self.in_touch(member)
+
+            def commit():
+                if term == self.term or (replicated and self.rng.random() < 0.5):
+                    result = self._run(member, write)
+                    self.when(lambda: self.in_touch(member), lambda: call.reply(result))
+
+            disk_seconds = self.rng.choice([0.002, 0.01, 0.01, 0.05, 0.2]) * self.rng.random()
+            self.loop.call_later(
+                disk_seconds, self.when, lambda: self.leads() if replicated else self.in_touch(member), commit
+            )
+
+        self.when(lambda: member.leader is not None, propose)
+
+    def _time_out(self, call):
+        self.loop.call_later(
+            self._request_seconds, call.reply, refusal(Code.UNAVAILABLE, "request timed out")
+        )
+
+    def _run(self, member, operation):
+        try:
+            return self._stamp(operation(), member, self.store.revision)
+        except RpcError as error:
+            return error
+
+    def _answer(self, call, reply):
+        member = call.member
+        if self.in_touch(member):
+            member.revision = self.store.revision
+        call.reply(self._stamp(reply, member, member.revision))
+
+    def _stamp(self, reply, member, revision):
+        header = reply.header
+        header.cluster_id, header.member_id = _CLUSTER_ID, member.id
+        header.revision, header.raft_term = revision, member.term
+        return reply

@@ -1,0 +1,123 @@
+"""What a schedule is made of. Each fault undoes itself, and they may overlap."""
+
+import asyncio
+import contextlib
+
+from etcd_retry_proxy._core.rpc import Code
+from tests.simulation.network import Trap
+from tests.simulation.store import refusal
+
+
+def _victim(etcd):
+    return etcd.leader if etcd.leader and etcd.rng.random() < 0.75 else etcd.rng.choice(etcd.members)
+
+
+def _while(etcd):
+    return etcd.rng.choice([0.1, 0.1, 0.3, 0.3, 1, 3]) * etcd.rng.uniform(0.5, 1)
+
+
+@contextlib.contextmanager
+def _being(etcd, member, state):
+    etcd.log(f"{member} is {state}")
+    setattr(member, state, True)
+    etcd.changed()
+    yield
+    etcd.log(f"{member} is no longer {state}")
+    setattr(member, state, False)
+    etcd.changed()
+
+
+async def _be(etcd, state):
+    with _being(etcd, _victim(etcd), state):
+        await asyncio.sleep(_while(etcd))
+
+
+async def _die(etcd, network, member, error=None):
+    for link in network.links_to(member):
+        link.cut(error)
+    member.leader = None
+    with _being(etcd, member, "dead"):
+        await asyncio.sleep(_while(etcd))
+
+
+async def handover(etcd, network):
+    etcd.handing_over = True
+    await asyncio.sleep(etcd.rng.uniform(0, 0.1))
+    etcd.handing_over = False
+    heirs = [member for member in etcd.members if member is not etcd.leader and etcd.in_touch(member)]
+    if heirs:
+        etcd.hand_to(etcd.rng.choice(heirs))
+
+
+async def freeze(etcd, network):
+    await _be(etcd, "frozen")
+
+
+async def partition(etcd, network):
+    await _be(etcd, "isolated")
+
+
+async def overload(etcd, network):
+    await _be(etcd, "overloaded")
+
+
+async def kill(etcd, network):
+    await _die(etcd, network, _victim(etcd))
+
+
+async def outage(etcd, network):
+    await asyncio.gather(*(_die(etcd, network, member) for member in etcd.rng.sample(etcd.members, 2)))
+
+
+async def restart(etcd, network):
+    member = _victim(etcd)
+    with _being(etcd, member, "closing"):
+        for link in network.links_to(member):
+            link.go_away()
+        await asyncio.sleep(etcd.rng.uniform(0, 0.1))
+        if member is etcd.leader:
+            await handover(etcd, network)
+    await _die(etcd, network, member, refusal(Code.UNAVAILABLE, "server stopped"))
+
+
+async def lost_reply(etcd, network):
+    network.traps.append(Trap(_while(etcd), lose_reply=True, cut=etcd.rng.random() < 0.7))
+
+
+async def lost_request(etcd, network):
+    network.traps.append(Trap(_while(etcd), drop_request=True, cut=etcd.rng.random() < 0.7))
+
+
+async def late_delivery(etcd, network):
+    network.traps.append(Trap(_while(etcd), cut=etcd.rng.random() < 0.7))
+
+
+async def compaction(etcd, network):
+    for _ in range(10):
+        etcd.store.compacted = etcd.store.revision
+        await asyncio.sleep(0.05)
+
+
+async def lease_expiry(etcd, network):
+    for lease in sorted(etcd.store.leases):
+        etcd.store.revoke(lease)
+
+
+async def no_space(etcd, network):
+    etcd.full = True
+
+
+PASSING = (
+    handover,
+    freeze,
+    partition,
+    overload,
+    kill,
+    outage,
+    restart,
+    lost_reply,
+    lost_request,
+    late_delivery,
+)
+DESTROYING_PROOF = (compaction, lease_expiry, no_space)
+"""After these, even a write with a receipt may end as unknown."""

@@ -1,0 +1,198 @@
+"""The proxy's `Link` to a simulated member, and what the network can do to a call on it."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+
+from etcd_retry_proxy._core.rpc import Code, Failure, Origin, RpcError
+
+TAG = "simulated-call"
+"""The metadata key by which a request is traced to its caller."""
+
+_NEVER_SENT = Failure(Code.UNAVAILABLE, "the connection is closed", Origin.PROXY, never_sent=True)
+_BROKEN = Failure(Code.UNAVAILABLE, "Socket closed")
+_DEADLINE = Failure(Code.DEADLINE_EXCEEDED, "Deadline Exceeded")
+_WRITES = ("Put", "DeleteRange", "Txn")
+
+
+@dataclass
+class Trap:
+    """What happens to the next write, be it a caller's or the proxy's own."""
+
+    delay: float = 0
+    drop_request: bool = False
+    lose_reply: bool = False
+    cut: bool = True
+    """The connection breaks. Otherwise it falls silent until `delay` is over."""
+
+
+class Network:
+    def __init__(self, etcd, on_send):
+        self.etcd, self.on_send = etcd, on_send
+        self.links = []
+        self.traps = []
+        self.quiet_at = 0
+        """When the last delayed request will have arrived."""
+        self.latency = etcd.rng.choice([0.0002, 0.001, 0.005])
+
+    def dial(self, address):
+        self.links.append(Link(self, self.etcd.members[address.port - 1], len(self.links)))
+        return self.links[-1]
+
+    def links_to(self, member):
+        return [link for link in self.links if link.member is member and not link.closed]
+
+    def travel(self, action, *arguments):
+        self.etcd.loop.call_later(self.latency * (1 + self.etcd.rng.random()), action, *arguments)
+
+
+class Call:
+    def __init__(self, link, path, request, metadata):
+        self.link, self.member, self.request, self.metadata = link, link.member, request, metadata
+        self.method = path.rpartition("/")[2]
+        self.tag = dict(metadata).get(TAG)
+        self.result = asyncio.get_running_loop().create_future()
+        self.trap = None
+        self._answered = False
+
+    def __str__(self):
+        return f"{self.method} of {self.tag or 'the proxy'} at {self.member}"
+
+    def arrive(self):
+        """The member handles it even if the proxy has given it up: a cancellation can come too late."""
+        etcd = self.link.network.etcd
+        etcd.when(lambda: not self.member.frozen, lambda: self.member.dead or etcd.serve(self))
+
+    def reply(self, result):
+        if self._answered or self.result.done():
+            return
+        self._answered = True
+        network = self.link.network
+        if self.trap and self.trap.lose_reply:
+            self.link.interrupt(self.trap)
+        else:
+            network.etcd.when(lambda: not self.member.frozen, lambda: network.travel(self._return, result))
+
+    def _return(self, result):
+        if not self.link.silent:
+            self.end(result)
+
+    def end(self, result):
+        if self.result.done():
+            return
+        if isinstance(result, RpcError):
+            self.result.set_exception(result)
+        else:
+            self.result.set_result(result.SerializeToString())
+
+
+class Link:
+    def __init__(self, network, member, number):
+        self.network, self.member, self._number = network, member, number
+        self.calls = []
+        self.closed = False
+        self.silent = False
+        self._connected = False
+        self._lost = asyncio.Event()
+        self._drained = asyncio.Event()
+
+    def __hash__(self):
+        # The proxy keeps links in sets, whose order would otherwise follow memory addresses, not the seed.
+        return self._number
+
+    def go_away(self):
+        """Take no new calls, and let the open ones finish."""
+        self._connected = False
+        self._lost.set()
+
+    def cut(self, error=None):
+        self.go_away()
+        for call in self.calls:
+            call.end(error or RpcError(_BROKEN))
+
+    def interrupt(self, trap):
+        self.silent = True
+        self.network.etcd.loop.call_later(0 if trap.cut else trap.delay, self.cut)
+
+    async def connect(self, timeout):
+        await asyncio.sleep(self.network.latency)
+        if self.member.frozen:
+            thawed = asyncio.Event()
+            self.network.etcd.when(lambda: not self.member.frozen, thawed.set)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await thawed.wait()
+        if self.member.dead or self.member.frozen or self.member.closing or self._lost.is_set():
+            raise RpcError(_NEVER_SENT)
+        self._connected = True
+
+    async def lost(self):
+        await self._lost.wait()
+
+    async def unary(self, path, request, metadata, timeout):
+        if not self._connected:
+            raise RpcError(_NEVER_SENT)
+        network, loop = self.network, self.network.etcd.loop
+        call = Call(self, path, request, metadata)
+        network.on_send(call)
+        if network.traps and call.method in _WRITES:
+            self._spring(call, network.traps.pop(0))
+        else:
+            network.travel(call.arrive)
+        timer = None if timeout is None else loop.call_later(timeout, lambda: call.end(RpcError(_DEADLINE)))
+        self.calls.append(call)
+        try:
+            return await call.result
+        finally:
+            if timer:
+                timer.cancel()
+            self.calls.remove(call)
+            if not self.calls and not self._connected:
+                self._drained.set()
+
+    def _spring(self, call, trap):
+        etcd = self.network.etcd
+        etcd.log(f"{trap} takes {call}")
+        call.trap = trap
+        self.network.quiet_at = max(self.network.quiet_at, etcd.loop.time() + trap.delay)
+        if trap.lose_reply:
+            self.network.travel(call.arrive)
+            return
+        if trap.cut or trap.drop_request:
+            self.interrupt(trap)
+        if not trap.drop_request:
+            etcd.loop.call_later(trap.delay, call.arrive)
+
+    def stream(self, path, metadata, timeout):
+        if not self._connected:
+            raise RpcError(_NEVER_SENT)
+        return _OneExchange(self, path, metadata, timeout)
+
+    async def close(self):
+        self.go_away()
+        try:
+            if self.calls:
+                await self._drained.wait()
+        finally:
+            self.closed = True
+            self.cut()
+
+
+class _OneExchange:
+    """A stream of one request and one reply, which is all that a probe needs."""
+
+    def __init__(self, link, path, metadata, timeout):
+        self._exchange = lambda request: link.unary(path, request, metadata, timeout)
+        self._request = b""
+
+    async def send(self, message):
+        self._request = message
+
+    async def half_close(self):
+        pass
+
+    async def receive(self):
+        return await self._exchange(self._request)
+
+    def cancel(self):
+        pass

@@ -1,0 +1,113 @@
+"""etcd's key-value semantics, as far as the simulated calls and the proxy's receipts use them."""
+
+from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+
+def refusal(code, text):
+    return RpcError(Failure(code, f"etcdserver: {text}"))
+
+
+def as_txn(method, request):
+    """A Range, Put, DeleteRange or Txn request as a Txn."""
+    if method == "Txn":
+        return pb.TxnRequest.FromString(request)
+    txn = pb.TxnRequest()
+    _only_part(method, txn.success.add()).ParseFromString(request)
+    return txn
+
+
+def as_reply(method, reply):
+    """The answer to `as_txn(method, ...)` in the method's own type."""
+    return reply if method == "Txn" else _only_part(method, reply.responses[0])
+
+
+def _only_part(method, op):
+    return getattr(op, {"Range": "range", "Put": "put", "DeleteRange": "delete"}[method])
+
+
+def writes(txn):
+    return any(not op.HasField("range") for op in (*txn.success, *txn.failure))
+
+
+class Store:
+    def __init__(self):
+        self.history = [{}, {}]
+        """The keys at each revision."""
+        self.compacted = 0
+        self.leases = set()
+
+    @property
+    def revision(self):
+        return len(self.history) - 1
+
+    def apply(self, txn):
+        reply, keys = self.evaluate(txn, self.revision)
+        if keys is not self.history[-1]:
+            self.history.append(keys)
+        return reply
+
+    def revoke(self, lease):
+        self.leases.discard(lease)
+        kept = {key: kv for key, kv in self.history[-1].items() if kv.lease != lease}
+        if len(kept) < len(self.history[-1]):
+            self.history.append(kept)
+
+    def evaluate(self, txn, revision):
+        """The reply, without headers, and the keys afterwards, if `txn` ran at `revision`."""
+        keys = self.history[revision]
+        reply = pb.TxnResponse(succeeded=all(_holds(compare, keys) for compare in txn.compare))
+        for op in txn.success if reply.succeeded else txn.failure:
+            result = reply.responses.add()
+            if op.HasField("range"):
+                result.range.CopyFrom(self._range(op.range, keys))
+            elif op.HasField("put"):
+                old = keys.get(op.put.key)
+                keys = keys | {op.put.key: self._put(op.put, old, revision + 1)}
+                result.put.CopyFrom(pb.PutResponse(prev_kv=old if op.put.prev_kv else None))
+            else:
+                gone = _select(op.delete, keys)
+                if gone:
+                    keys = {key: kv for key, kv in keys.items() if kv not in gone}
+                previous = gone if op.delete.prev_kv else []
+                result.delete.CopyFrom(pb.DeleteRangeResponse(deleted=len(gone), prev_kvs=previous))
+        return reply, keys
+
+    def _range(self, read, keys):
+        if read.revision > self.revision:
+            raise refusal(Code.OUT_OF_RANGE, "mvcc: required revision is a future revision")
+        if 0 < read.revision < self.compacted:
+            raise refusal(Code.OUT_OF_RANGE, "mvcc: required revision has been compacted")
+        found = _select(read, self.history[read.revision] if read.revision else keys)
+        return pb.RangeResponse(count=len(found), kvs=[] if read.count_only else found)
+
+    def _put(self, put, old, revision):
+        if put.ignore_lease and not old:
+            raise refusal(Code.INVALID_ARGUMENT, "key not found")
+        if put.lease and put.lease not in self.leases:
+            raise refusal(Code.NOT_FOUND, "requested lease not found")
+        return pb.KeyValue(
+            key=put.key,
+            value=put.value,
+            create_revision=old.create_revision if old else revision,
+            mod_revision=revision,
+            version=old.version + 1 if old else 1,
+            lease=old.lease if put.ignore_lease else put.lease,
+        )
+
+
+def _select(span, keys):
+    if not span.range_end:
+        return [keys[span.key]] if span.key in keys else []
+    return [keys[key] for key in sorted(keys) if span.key <= key < span.range_end]
+
+
+def _holds(compare, keys):
+    field = compare.WhichOneof("operand")
+    actual, operand = getattr(keys.get(compare.key) or pb.KeyValue(), field), getattr(compare, field)
+    return {
+        pb.Compare.EQUAL: actual == operand,
+        pb.Compare.NOT_EQUAL: actual != operand,
+        pb.Compare.GREATER: actual > operand,
+        pb.Compare.LESS: actual < operand,
+    }[compare.result]
