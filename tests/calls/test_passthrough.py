@@ -59,6 +59,12 @@ async def test_replies_and_errors_are_etcds_own(shared_cluster, client, direct, 
         )
 
 
+async def test_stream_that_etcd_refuses_at_once_keeps_etcds_status(client):
+    # The request races the refusal. kube-apiserver needs this one to fall back from RangeStream.
+    for _ in range(200):
+        assert (await outcome(client.call("KV/MethodOfTheFuture", b"x")))[0] is grpc.StatusCode.UNIMPLEMENTED
+
+
 async def test_large_values_and_a_60_mb_list(make_cluster, make_proxy, connect):
     cluster = await make_cluster(1)
     client, direct = await connect(await make_proxy(cluster)), await connect(cluster.members[0])

@@ -153,14 +153,11 @@ class Logs:
         elif view.writable and self._unwritable_since is not None:
             self._unwritable_seconds, self._unwritable_since = now - self._unwritable_since, None
         if view.leader_id not in ("", self._leader_id):
-            log.info(
-                "leader changed" if self._leader_id else "leader found",
-                leader_id=view.leader_id,
-                term=view.term,
-            )
-            # The calls that the failover touched end a little after it.
-            loop = asyncio.get_running_loop()
-            loop.call_later(_SUMMARY_DELAY_SECONDS, self._summarise, self._leader_id, view.leader_id)
+            log.info("leader changed" if self._leader_id else "leader found", leader_id=view.leader_id)
+            if self._leader_id:
+                # The calls that the failover touched end a little after it.
+                loop = asyncio.get_running_loop()
+                loop.call_later(_SUMMARY_DELAY_SECONDS, self._summarise, self._leader_id, view.leader_id)
             self._leader_id = view.leader_id
 
     def _endpoint_changed(self, before: r.EndpointView | None, now: r.EndpointView) -> None:
@@ -174,13 +171,12 @@ class Logs:
             getattr(log, level)("endpoint state", **fields)
 
     def _summarise(self, old_leader_id: str, leader_id: str) -> None:
-        if old_leader_id:
-            log.info(
-                "failover summary",
-                old_leader_id=old_leader_id,
-                leader_id=leader_id,
-                writes_held_seconds=round(self._unwritable_seconds, 3),
-                **{name: self._tally[name] for name in ("retries", "absorbed", "errors", "streams_resumed")},
-            )
+        log.info(
+            "failover summary",
+            old_leader_id=old_leader_id,
+            leader_id=leader_id,
+            writes_held_seconds=round(self._unwritable_seconds, 3),
+            **{name: self._tally[name] for name in ("retries", "absorbed", "errors", "streams_resumed")},
+        )
         self._tally.clear()
         self._unwritable_seconds = 0

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import json
+from collections.abc import Awaitable
 from typing import Any, Final
 
 import grpc
@@ -39,7 +41,7 @@ _OPTIONS: Final = (
 
 # How grpcio words a call that found no connection. The text is no contract, so a test pins it.
 _NO_CONNECTION: Final = "failed to connect to all addresses"
-# The status that it shows for a moment when a write meets the end of its call, before the server's own.
+# The status that it makes up when a write meets the end of its call.
 _WRITE_FAILED: Final = "Internal error from Core"
 _STATUS_LAG_SECONDS: Final = 0.02
 # How it words a broken stream, under codes that would pass for the server's own.
@@ -128,39 +130,67 @@ class _Link:
 
 
 class _Stream:
+    """When a write meets the end of its call, grpcio replaces the server's status with one of its own.
+
+    The server's may come before that, and is then kept from the moment at which it came; or just after.
+    """
+
     def __init__(self, call: Any, link: _Link) -> None:
         self._call = call
         self._link: _Link | None = link
+        self._first_status: list[aio.AioRpcError] = []
+        # The callback must not hold `self`, or every stream would wait for the cycle collector.
+        call.add_done_callback(functools.partial(_keep_status, self._first_status))
 
     async def send(self, message: bytes) -> None:
-        with contextlib.suppress(aio.AioRpcError, asyncio.InvalidStateError, RpcError):
+        await self._write(self._call.write(message))
+
+    async def half_close(self) -> None:
+        await self._write(self._call.done_writing())
+
+    async def _write(self, writing: Awaitable[None]) -> None:
+        with contextlib.suppress(aio.AioRpcError, aio.BaseError, asyncio.InvalidStateError, RpcError):
             try:
-                await self._call.write(message)
+                await writing
             except asyncio.CancelledError as error:
                 raise _translate(error) from None
 
-    async def half_close(self) -> None:
-        with contextlib.suppress(aio.AioRpcError, asyncio.InvalidStateError):
-            await self._call.done_writing()
-
     async def receive(self) -> bytes | None:
         try:
-            try:
-                message = await self._call.read()
-            except aio.AioRpcError as error:
-                if error.details() != _WRITE_FAILED:
-                    raise
-                await asyncio.sleep(_STATUS_LAG_SECONDS)
-                message = await self._call.read()
+            message = await self._read()
         except (aio.AioRpcError, asyncio.CancelledError) as error:
             raise _translate(error) from None
         return None if message is aio.EOF else message
+
+    async def _read(self) -> Any:
+        try:
+            return await self._call.read()
+        except aio.AioRpcError as error:
+            if error.details() != _WRITE_FAILED:
+                raise
+        status = self._first_status[0]
+        if status.code() is grpc.StatusCode.OK:
+            return aio.EOF
+        if status.details() != _WRITE_FAILED:
+            raise status
+        await asyncio.sleep(_STATUS_LAG_SECONDS)
+        return await self._call.read()
 
     def cancel(self) -> None:
         if self._link is not None:
             self._call.cancel()
             self._link._call_ended()
             self._link = None
+
+
+def _keep_status(kept: list[aio.AioRpcError], call: Any) -> None:
+    async def status() -> None:
+        trailers = await call.trailing_metadata()
+        kept.append(aio.AioRpcError(await call.code(), aio.Metadata(), trailers, await call.details()))
+
+    # The call is done, so nothing suspends. A task would run too late.
+    with contextlib.suppress(StopIteration):
+        status().send(None)
 
 
 def _translate(error: aio.AioRpcError | asyncio.CancelledError) -> BaseException:
