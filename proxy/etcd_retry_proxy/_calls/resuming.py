@@ -210,7 +210,8 @@ class ResumingStream:
         metadata = connection.metadata_for(self._flight.caller, needs_leader=True)
         for failures in itertools.count(1):
             try:
-                return await catch_up(connection.streams, metadata, None)
+                await catch_up(connection.streams, metadata, None)
+                return
             except RpcError as error:
                 verdict = outcomes.verdict_of(error.failure, Safety.REPEATABLE)
                 if not verdict.passes:

@@ -1,0 +1,94 @@
+"""Streams on a member that lags, and with no leader in sight."""
+
+import asyncio
+
+import grpc
+import pytest
+
+from tests.support import eventually
+
+HAS_LEADER = [("hasleader", "true")]
+
+
+async def test_a_lagging_member_moves_no_watch_backwards(make_cluster, make_relay, make_proxy, connect):
+    # The member that is cut off keeps its faith in the leader for seconds, so the proxy will use it.
+    cluster = await make_cluster(partitionable=True, member_flags={1: ["--election-timeout=10000"]})
+    ahead, behind, _ = cluster.members
+    await cluster.move_leader(ahead)
+    relay = await make_relay([ahead.url, behind.url])
+    proxy = await make_proxy(relay)
+    client, direct = await connect(proxy), await connect(ahead)
+
+    async def usable(count):
+        return await proxy.metric("usable_members") == count
+
+    async def resumed_on_the_lagging_member():
+        """The proxy leaves that member within a second, so a slow machine may need another try."""
+        await cluster.heal()
+        relay.heal()
+        await eventually(lambda: usable(2))
+        stream = client.watch()
+        await stream.create("key")
+        await cluster.partition(behind)
+        for _ in range(2):
+            revision = (await direct.put("key")).header.revision
+        await stream.events_until(revision)
+        relay.cut(ahead.url)
+        await stream.request_progress()
+        await asyncio.sleep(0.3)
+        if await behind.metric("etcd_debugging_mvcc_watcher_total"):
+            return stream, revision
+        stream.cancel()
+        return None
+
+    stream, revision = await eventually(resumed_on_the_lagging_member)
+    fresh = client.watch()
+    creating = asyncio.create_task(fresh.create("key"))
+    with pytest.raises(TimeoutError):
+        await stream.receive(timeout=0.3)
+    assert (await behind.status()).header.revision < revision
+    await cluster.heal()
+    reply = await stream.receive()
+    assert (reply.watch_id, reply.header.revision) == (-1, revision)
+    assert (await creating).header.revision == revision
+
+    await direct.put("key")
+    for each in (stream, fresh):
+        assert [event.kv.mod_revision for event in await each.events_until(revision + 1)] == [revision + 1]
+
+
+async def test_with_no_leader_only_streams_that_asked_for_one_end(make_cluster, make_proxy, connect):
+    cluster = await make_cluster(2)
+    proxy = await make_proxy(cluster.members[0].url, "--retry-window=1s")
+    client = await connect(proxy)
+    lease = await client.grant(60)
+    asking, patient = client.watch(metadata=HAS_LEADER), client.watch()
+    asking_renewals, patient_renewals = client.keepalive(metadata=HAS_LEADER), client.keepalive()
+    for stream in (asking, patient):
+        await stream.create("key")
+    for stream in (asking_renewals, patient_renewals):
+        await stream.renew(lease)
+
+    cluster.members[1].freeze()
+    for stream in (asking, asking_renewals):
+        with pytest.raises(grpc.aio.AioRpcError) as ended:
+            await stream.receive()
+        assert (ended.value.code(), ended.value.details()) == (
+            grpc.StatusCode.UNAVAILABLE,
+            "etcdserver: no leader",
+        )
+    renewing = asyncio.create_task(patient_renewals.renew(lease))
+    cluster.members[1].thaw()
+    assert await renewing == 60
+    assert await patient.events_until((await client.put("key")).header.revision)
+
+
+async def test_a_pause_of_the_proxy_is_not_taken_for_a_missing_leader(rig, make_proxy, connect, prefix):
+    proxy = await make_proxy(rig.cluster, "--retry-window=1s")
+    client = await connect(proxy)
+    stream = client.watch(metadata=HAS_LEADER)
+    await stream.create(prefix)
+    proxy.process.freeze()
+    await asyncio.sleep(4.2)  # Over a second past the stream's next look for a leader.
+    proxy.process.thaw()
+    assert await stream.events_until((await client.put(prefix)).header.revision)

@@ -1,0 +1,119 @@
+"""Slow, vanished and finished clients leave nothing behind."""
+
+import asyncio
+
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.support import eventually
+
+WATCHERS = "etcd_debugging_mvcc_watcher_total"
+SENT_BYTES = "etcd_network_client_grpc_sent_bytes_total"
+
+
+async def levels(rig):
+    return (
+        await rig.proxy.metric("tasks"),
+        await rig.proxy.metric("open_streams"),
+        await rig.member.metric(WATCHERS),
+    )
+
+
+async def at_rest(rig):
+    """The levels once earlier tests' streams have ended, and two readings agree."""
+
+    async def steady():
+        first = await levels(rig)
+        return first[1] == 0 and first == await levels(rig) and first
+
+    return await eventually(steady)
+
+
+async def returns_to(rig, before):
+    async def returned():
+        assert await levels(rig) == before
+        return True
+
+    await eventually(returned)
+
+
+async def test_a_client_that_stops_reading_holds_up_only_its_own_upstream(
+    rig, connect, client, direct, prefix
+):
+    before = await at_rest(rig)
+    watches, writes, size = 100, 40, 1 << 17
+    stalled = await connect(rig.proxy, options={"grpc.http2.bdp_probe": 0})
+    slow, vanishing, prompt = stalled.watch(), stalled.watch(), client.watch()
+    for _ in range(watches):
+        await vanishing.create(prefix)
+    await slow.create(prefix)
+    await prompt.create(prefix)
+    sent_before = await rig.member.metric(SENT_BYTES)
+    for _ in range(writes):
+        revision = (await direct.put(prefix, bytes(size))).header.revision
+        await prompt.events_until(revision)
+
+    async def sent_once_still():
+        sent = await rig.member.metric(SENT_BYTES)
+        await asyncio.sleep(0.2)
+        return sent == await rig.member.metric(SENT_BYTES) and sent - sent_before
+
+    # The backlog of 500 MB stays in etcd's store. The proxy can hold no more than it was sent.
+    assert await eventually(sent_once_still) < watches * writes * size / 10
+
+    await rig.failover()
+    events = await slow.events_until(revision)
+    assert [event.kv.mod_revision for event in events] == list(range(revision - writes + 1, revision + 1))
+    await stalled.channel.close()
+    prompt.cancel()
+    await returns_to(rig, before)
+
+
+async def test_ten_thousand_dropped_watches_leave_no_task_and_no_watcher(
+    rig, connect, client, direct, prefix
+):
+    before = await at_rest(rig)
+    start = (await direct.put(prefix)).header.revision + 1
+    create = pb.WatchRequest(create={"key": prefix.encode(), "start_revision": start})
+
+    async def open_watches(etcd, count=25):
+        stream = etcd.watch()
+        for _ in range(count):
+            await stream.send(create)
+        replies = [await stream.receive() for _ in range(count)]
+        assert [(r.watch_id, r.created, r.canceled) for r in replies] == [
+            (n, True, False) for n in range(count)
+        ]
+        return stream
+
+    async def open_thousands(etcd, thousands):
+        return await asyncio.gather(*(open_watches(etcd) for _ in range(40 * thousands)))
+
+    async def watchers():
+        return await rig.member.metric(WATCHERS) - before[2]
+
+    # Opened during a fault, and dropped during the next.
+    opening = asyncio.create_task(open_thousands(client, 2))
+    await eventually(watchers, interval=0.01)
+    await rig.failover()
+    streams = await opening
+    rig.relay.cut()
+    for stream in streams:
+        stream.cancel()
+    rig.relay.heal()
+
+    # Cancelled one by one, on streams that stay open.
+    streams = await open_thousands(client, 1)
+    assert await watchers() == 1000
+    for stream in streams:
+        for watch_id in range(25):
+            await stream.cancel_watch(watch_id)
+    for stream in streams:
+        assert all([(await stream.receive()).canceled for _ in range(25)])
+    assert await watchers() == 0
+
+    # Dropped with their connection.
+    leaving = await connect(rig.proxy)
+    streams += await open_thousands(leaving, 7)
+    assert await watchers() == 7000
+    await leaving.channel.close()
+    await client.channel.close()
+    await returns_to(rig, before)
