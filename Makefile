@@ -1,12 +1,13 @@
 PYTHON ?= python3
 ETCD_VERSION ?= 3.6
 PYTEST_ARGS ?=
+DURATION ?= 30m
 export ETCD_VERSION
 
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/etcd_retry_proxy/_wire/etcd.proto
 
-.PHONY: test test-matrix lint tools demo protos
+.PHONY: test soak test-matrix lint tools demo protos
 
 test: tools lint
 	$(BIN)/pytest $(PYTEST_ARGS)
@@ -18,6 +19,9 @@ test-matrix: .venv/.dev
 		$(BIN)/python -m tools.toolchain; \
 		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/test_install.py $(PYTEST_ARGS); \
 	done
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.linearizability.soak --duration '$(DURATION)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check
