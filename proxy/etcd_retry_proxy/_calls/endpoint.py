@@ -11,7 +11,7 @@ from etcd_retry_proxy._calls.connection import Connection
 from etcd_retry_proxy._calls.context import Context, first_of, wait_for_event
 from etcd_retry_proxy._calls.probes import Probes
 from etcd_retry_proxy._core.address import Address
-from etcd_retry_proxy._core.member import STALL_SECONDS, Member, Probe, Roster, State
+from etcd_retry_proxy._core.member import STALL_SECONDS, Member, Probe, Report, Roster, State
 from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._ports import Dial, Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -19,9 +19,11 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 _CALM_SECONDS: Final = 0.5
 _HURRIED_SECONDS: Final = 0.1
 _SPACING_SECONDS: Final = 0.015
-_LIST_SECONDS: Final = 1.5
+# Under `STEADY_SECONDS`: `Identity` takes a list for current once that long has passed.
+_LIST_SECONDS: Final = 0.4
 _DIAL_SECONDS: Final = 5.0
 _BALANCER_DIAL_SECONDS: Final = 1.0
+_MIXED: Final = "it answers for more than one cluster"
 
 OnList = Callable[[Member, pb.MemberListResponse], None]
 
@@ -64,33 +66,44 @@ class Endpoint:
     async def _open(self) -> _Session:
         """Connect, and learn which member each link has reached before any call uses it."""
         links: list[Link] = []
-        timeout = _BALANCER_DIAL_SECONDS if self._balanced else _DIAL_SECONDS
-
-        async def connect() -> Probes:
-            links.append(self._dial(self._address))
-            await links[-1].connect(timeout)
-            return Probes(self._context, links[-1])
-
         try:
-            async with asyncio.timeout(1.1 * timeout):
-                probes = await connect()
+            async with asyncio.timeout(1.1 * self._dial_seconds):
+                probes = await self._connect(links)
                 member = Member(self._name, await probes.status())
-                # A learner shows nothing to a caller with no token, and gets no calls until it is dialled
-                # again.
-                while len(links) < 3 and not self._balanced and not member.report.is_learner:
-                    other = await (await connect()).header()
-                    self._balanced = (other.cluster_id, other.member_id) != (
-                        member.report.cluster_id,
-                        member.id,
-                    )
                 listed = await probes.member_list()
+            if not await self._add_links(links, member.report):
+                self._pool.discard(links[1:])
+                links = links[:1] * 3
         except BaseException:
             self._pool.discard(links)
             raise
-        if self._balanced or len(links) < 3:
-            self._pool.discard(links[1:])
-            links = links[:1] * 3
         return _Session(Connection(member, links[0], links[1], links[2]), probes, listed)
+
+    async def _add_links(self, links: list[Link], first: Report) -> bool:
+        """Dial the links for calls and streams. Returns whether they reached the same member as the first."""
+        # A learner refuses the question, and gets no calls until it is dialled again. A balancer is asked
+        # only for a second opinion, so that one stray backend cannot change the cluster that we serve.
+        if first.is_learner or (self._balanced and first.cluster_id == self._cluster.identity.cluster_id):
+            return False
+        for _ in range(2):
+            try:
+                async with asyncio.timeout(1.1 * self._dial_seconds):
+                    other = await (await self._connect(links)).header()
+            except (RpcError, TimeoutError):
+                return False  # A balancer may have a dead backend. The first link is enough to serve.
+            self._balanced |= (other.cluster_id, other.member_id) != (first.cluster_id, first.member_id)
+            if first.cluster_id not in (other.cluster_id, self._cluster.identity.cluster_id):
+                raise ConnectionError(_MIXED)
+        return not self._balanced
+
+    async def _connect(self, links: list[Link]) -> Probes:
+        links.append(self._dial(self._address))
+        await links[-1].connect(self._dial_seconds)
+        return Probes(self._context, links[-1])
+
+    @property
+    def _dial_seconds(self) -> float:
+        return _BALANCER_DIAL_SECONDS if self._balanced else _DIAL_SECONDS
 
     async def _attend(self, session: _Session) -> _Session:
         """Probe until the connection fails, or there is a better one."""
@@ -113,9 +126,7 @@ class Endpoint:
             if before.is_learner and not report.is_learner:
                 return await self._open()
             moved = (report.leader_id, report.term) != (before.leader_id, before.term)
-            # The leader's list is kept fresh. Another's matters only when it follows someone new.
-            is_writer = self._cluster.leader in (member, None)
-            if moved or (is_writer and self._now() - listed_at >= _LIST_SECONDS):
+            if moved or self._now() - listed_at >= _LIST_SECONDS:
                 listed_at = self._now()
                 self._take_list(member, await session.probes.member_list())
             self._cluster.status_answered(member, report, self._now())
@@ -133,7 +144,7 @@ class Endpoint:
                 self._cluster.read_failed(member, error.failure.message)
             else:
                 if header.cluster_id != member.report.cluster_id:
-                    raise ConnectionError("it answers for more than one cluster")
+                    raise ConnectionError(_MIXED)
                 member.roaming |= header.member_id != member.id
                 self._cluster.read_passed(
                     member, mark, revision=header.revision, term=header.raft_term, now=self._now()
@@ -163,7 +174,7 @@ class Endpoint:
             dialled_at = self._now()
             try:
                 other = await self._open()
-            except (RpcError, TimeoutError):
+            except (RpcError, ConnectionError, TimeoutError):
                 continue
             if other.connection.member.id != member.id:
                 self._balanced = True
@@ -178,6 +189,8 @@ class Endpoint:
             voters = frozenset(entry.id for entry in listed.members if not entry.is_learner)
             self._cluster.listed(member, Roster(ids, voters), self._now())
             self._on_list(member, listed)
+        elif member.report.leader_id is None:
+            member.roster = None  # Auth was turned on. The last list would disown every later member.
 
 
 async def _until_lost(link: Link) -> _Session:

@@ -36,7 +36,7 @@ class Endpoints:
                 writer = pool.cluster.routes[Route.LEADER]
                 member, listed = self._lists.get(writer.endpoint if writer else "", (None, None))
                 if listed is not None and member is writer:
-                    found = discovered(listed.members, settings.endpoints)
+                    found = discovered(listed.members, settings.endpoints, settings.listen)
                     self._follow(group, found)
                     if self._saved:
                         await self._saved.save(listed.header.cluster_id, found)
@@ -57,4 +57,5 @@ class Endpoints:
 
     def _listed(self, member: Member, listed: pb.MemberListResponse) -> None:
         self._lists[member.endpoint] = member, listed
-        self._changed.set()
+        if member is self._context.pool.cluster.routes[Route.LEADER]:
+            self._changed.set()

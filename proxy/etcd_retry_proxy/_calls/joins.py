@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from dataclasses import replace
 from typing import Final
 
 from etcd_retry_proxy._calls.attempts import Attempts
@@ -30,7 +29,7 @@ async def change_members(flight: Flight, request: bytes, turn: asyncio.Lock) -> 
         async with turn:
             return await _attempts(flight, request, _UPDATE_SECONDS).run()
     call = _ChangeCall(flight, request, turn)
-    resolution = Resolution.UNRESOLVED
+    resolution, started_at = Resolution.UNRESOLVED, flight.context.loop.time()
     try:
         reply = await call.run()
         resolution = Resolution.APPLIED
@@ -38,6 +37,8 @@ async def change_members(flight: Flight, request: bytes, turn: asyncio.Lock) -> 
     except RpcError as error:
         raise RpcError(outcomes.OUTCOME_UNKNOWN) if call.in_doubt else error from None
     finally:
+        # Lists and other callers' turns are time spent on etcd too, not the proxy's overhead.
+        flight.upstream_seconds = flight.context.loop.time() - started_at - flight.held_seconds
         flight.context.pool.probe_now()
         if call.in_doubt:
             flight.context.emit(WriteDoubted(flight.method.name, resolution))
@@ -59,16 +60,14 @@ class _ChangeCall:
         self._change = Change(flight.method, request)
         self._turn = turn
         self._seconds = _FIRST_ATTEMPT_SECONDS
+        self.in_doubt = False
+        """Some copy may have applied, or still may."""
         self._before_doubt: pb.MemberListResponse | None = None
         self._may_send = True
         self._refusal: Failure | None = None
         self._learner_limit = math.inf
         self._pending = ""
         """Why the next attempt is a retry."""
-
-    @property
-    def in_doubt(self) -> bool:
-        return self._before_doubt is not None
 
     async def run(self) -> bytes:
         flight, now = self._flight, self._context.loop.time
@@ -107,7 +106,9 @@ class _ChangeCall:
 
         if self._pending:
             self._context.emit(Retried(self._flight.method.name, self._pending, ""))
-        attempts = _attempts(self._flight, self._change.request, self._seconds)
+        # A flight of its own, so that an election minutes ago has not used up the retry window.
+        flight = Flight(self._context, self._flight.method, self._flight.caller, self._flight.size)
+        attempts = _attempts(flight, self._change.request, self._seconds)
         try:
             return await attempts.run()
         except RpcError as error:
@@ -115,22 +116,31 @@ class _ChangeCall:
                 await self._lost(attempts, error, listed)
                 return None
             return await self._refused(error, listed)
+        finally:
+            self._flight.troubled(flight.trouble, math.inf)
 
     async def _lost(
         self, attempts: Attempts[bytes], error: RpcError, listed: pb.MemberListResponse | None
     ) -> None:
+        self.in_doubt = True
         if listed is None or not outcomes.verdict_of(error.failure, methods.Safety.WRITE).passes:
             raise error
-        self._pending = "timed_out"
+        self._pending = outcomes.reason_of(attempts.last_failure or error.failure)
         self._before_doubt = self._before_doubt or listed
         self._seconds *= 2
         self._may_send = self._change.repeatable or await self._was_delivered(attempts)
 
     async def _was_delivered(self, attempts: Attempts[bytes]) -> bool:
-        """Whether a copy that timed out has reached etcd: a later call on its connection has passed."""
+        """Whether a copy that timed out is past etcd's door: a later call on its connection has passed.
+
+        Then raft has dropped it or has it in the log, ahead of the next copy, which etcd would refuse for its
+        peer URLs. A copy that is still on its way could instead bring the member back after its removal.
+        """
         connection, failure = attempts.last_connection, attempts.last_failure
         if connection is None or failure is None or failure.code is not Code.DEADLINE_EXCEEDED:
             return False
+        if connection.member.roaming:
+            return False  # The later call could take another path.
         try:
             metadata = connection.metadata_for(self._flight.caller, needs_leader=True)
             await catch_up(connection.calls, metadata, self._seconds)
@@ -165,7 +175,7 @@ class _ChangeCall:
             await catch_up(connection.calls, metadata, left)  # etcd 3.4 has no linearizable list.
             return await connection.calls.unary(path, body, metadata, left)
 
-        flight = Flight(self._context, replace(methods.MEMBER_LIST, name="joins"), self._flight.caller)
+        flight = Flight(self._context, methods.MEMBER_LIST, self._flight.caller)
         try:
             return pb.MemberListResponse.FromString(
                 await Attempts(flight, methods.REPEATABLE, _LINEARIZABLE, send).run()
@@ -174,3 +184,5 @@ class _ChangeCall:
             if was_answered(error):
                 return None
             raise
+        finally:
+            self._flight.troubled(flight.trouble, math.inf)

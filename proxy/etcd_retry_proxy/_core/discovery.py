@@ -6,15 +6,17 @@ from etcd_retry_proxy._core.address import Address, parse_endpoint
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 
-def discovered(members: Iterable[pb.Member], seeds: Sequence[Address]) -> list[Address]:
-    """The usable client URLs that are not among the seeds, in the list's order."""
+def discovered(
+    members: Iterable[pb.Member], seeds: Sequence[Address], listeners: Sequence[Address] = ()
+) -> list[Address]:
+    """The usable client URLs that are neither seeds nor the proxy's own, in the list's order."""
     found: list[Address] = []
     for member in members:
         peers = _addresses(member.peer_urls)
         # A loopback URL means this machine only if the member's peers, and we, reach it over loopback too.
         is_here = bool(peers) and all(p.is_local for p in peers) and any(seed.is_local for seed in seeds)
         found += [url for url in _addresses(member.client_urls) if is_here or not url.is_local]
-    return [url for url in dict.fromkeys(found) if may_dial(url, seeds)]
+    return [url for url in dict.fromkeys(found) if may_dial(url, seeds) and url not in listeners]
 
 
 def may_dial(address: Address, seeds: Sequence[Address]) -> bool:

@@ -24,10 +24,14 @@ class Change:
 
     def reply_if_made(self, before: pb.MemberListResponse, after: pb.MemberListResponse) -> bytes | None:
         """The reply to the change, if the lists show it. That they do not proves nothing."""
+        if before.header.cluster_id != after.header.cluster_id:
+            return None
         was, now = self._subject(before), self._subject(after)
         if self.method is methods.MEMBER_ADD:
             if now is None or any(member.id == now.id for member in before.members):
                 return None
+            if now.is_learner and not pb.MemberAddRequest.FromString(self.request).is_learner:
+                return None  # A voter never becomes a learner, so this is another caller's.
             return pb.MemberAddResponse(
                 header=after.header, member=now, members=after.members
             ).SerializeToString()
