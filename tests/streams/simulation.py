@@ -17,7 +17,7 @@ PHASES, STEPS_PER_PHASE = 8, 60
 class Simulation:
     def __init__(self, seed, state_class, releases=None):
         self.rng = rng = random.Random(seed)
-        releases = releases or rng.choice([RELEASES[:1], RELEASES[:1], RELEASES])
+        releases = releases or rng.choice([RELEASES[:1], RELEASES[:1], RELEASES[1:], RELEASES])
         self.store = Store()
         self.members = [Member(self.store, rng.choice(releases)) for _ in range(3)]
         self.client = Client(self.store, [member.release for member in self.members])
@@ -35,6 +35,8 @@ class Simulation:
             self.ask_progress: 2,
             self.tick: 1,
             self.fail: 0.4,
+            self.outage: 0.2,
+            self.fail_inside_a_response: 1,
             self.attach: 5,
             self.quorum_read: 5,
             self.send_request: 8,
@@ -164,6 +166,18 @@ class Simulation:
             self.stream = self.member.stream = None
             self.state.detach()
             self.deliver()
+
+    def fail_inside_a_response(self):
+        if self.stream and self.stream.wire and self.stream.wire[0].fragment:
+            self.take_response()
+            self.fail()
+
+    def outage(self):
+        """The cluster moves on while the stream has no member."""
+        self.fail()
+        self.write()
+        self.compact()
+        self.rng.choice(self.members).apply(self.store.revision)
 
     def attach(self):
         if not self.stream:
