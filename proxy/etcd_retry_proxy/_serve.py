@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import random
 import resource
 import signal
@@ -15,6 +14,7 @@ from etcd_retry_proxy._calls.context import first_of
 from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.records import CallEnded, Record, ViewChanged
+from etcd_retry_proxy._memory import keep_tidy
 from etcd_retry_proxy._telemetry.admin import serve_admin
 from etcd_retry_proxy._telemetry.logs import Logs, log
 from etcd_retry_proxy._telemetry.metrics import Metrics
@@ -83,7 +83,6 @@ async def _serve(settings: Settings) -> None:
             exactly_once=settings.exactly_once,
             version=version("etcd-retry-proxy"),
         )
-        gc.freeze()
 
         async with asyncio.TaskGroup() as group:
             background = [
@@ -91,6 +90,7 @@ async def _serve(settings: Settings) -> None:
                 for job in (
                     proxy.run(),
                     snapshot.beat(proxy.levels, metrics.loop_lag.observe),
+                    keep_tidy(),
                     to_etcd.watch(),
                     to_clients.watch(),
                 )

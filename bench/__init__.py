@@ -1,0 +1,1 @@
+"""Measurements. Each module runs by itself, and `make bench` runs them all."""

@@ -1,0 +1,236 @@
+// Command loadgen puts one load on an etcd endpoint, checks every reply, and prints its figures as JSON.
+// It uses gRPC's stubs and not clientv3, so that nothing is retried.
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+)
+
+const (
+	listKeys      = 200
+	listValueSize = 10_000
+	watchers      = 16
+)
+
+var (
+	target      = flag.String("target", "", "HOST:PORT or unix:///PATH")
+	load        = flag.String("load", "read", "seed, read, write, list, watch, hold, offer or flood")
+	concurrency = flag.Int("concurrency", 1, "calls in flight")
+	connections = flag.Int("connections", 1, "connections to spread calls and watches over")
+	watches     = flag.Int("watches", 0, "quiet watches to keep open, each on a stream of its own")
+	rate        = flag.Int("rate", 0, "calls a second, for offer and flood")
+	duration    = flag.Duration("duration", time.Second, "how long to run")
+	value       = bytes.Repeat([]byte("v"), 1000)
+	ctx         = context.Background()
+)
+
+type tally struct {
+	sync.Mutex
+	latencies []time.Duration
+	errors    map[string]int
+}
+
+func (t *tally) add(start time.Time, err error) {
+	took := time.Since(start)
+	t.Lock()
+	defer t.Unlock()
+	if err == nil {
+		t.latencies = append(t.latencies, took)
+		return
+	}
+	if t.errors == nil {
+		t.errors = map[string]int{}
+	}
+	t.errors[status.Convert(err).Message()]++
+}
+
+func (t *tally) figures(elapsed time.Duration) map[string]any {
+	slices.Sort(t.latencies)
+	quantile := func(q float64) float64 {
+		if len(t.latencies) == 0 {
+			return 0
+		}
+		return t.latencies[int(q*float64(len(t.latencies)-1))].Seconds()
+	}
+	return map[string]any{
+		"calls": len(t.latencies), "seconds": elapsed.Seconds(), "errors": t.errors,
+		"p50": quantile(0.5), "p99": quantile(0.99), "max": quantile(1),
+	}
+}
+
+func must[T any](result T, err error) T {
+	if err != nil {
+		log.Fatal(err)
+	}
+	return result
+}
+
+func expect(true_ bool, what string) {
+	if !true_ {
+		log.Fatal("wrong answer: ", what)
+	}
+}
+
+func dial() *grpc.ClientConn {
+	return must(grpc.NewClient(*target, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(1<<30))))
+}
+
+func read(kv pb.KVClient, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	reply, err := kv.Range(ctx, &pb.RangeRequest{Key: []byte("/bench/read")})
+	expect(err != nil || (len(reply.Kvs) == 1 && bytes.Equal(reply.Kvs[0].Value, value)), "a read")
+	return err
+}
+
+func list(kv pb.KVClient) error {
+	reply, err := kv.Range(ctx, &pb.RangeRequest{Key: []byte("/bench/list/"), RangeEnd: []byte("/bench/list0")})
+	expect(err != nil || (len(reply.Kvs) == listKeys && len(reply.Kvs[listKeys-1].Value) == listValueSize), "a list")
+	return err
+}
+
+// updater returns a function that updates a key as kube-apiserver does.
+func updater(kv pb.KVClient, name string) func() error {
+	key := []byte(name)
+	revision := must(kv.Put(ctx, &pb.PutRequest{Key: key})).Header.Revision
+	return func() error {
+		ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+		defer cancel()
+		unchanged := &pb.Compare_ModRevision{ModRevision: revision}
+		reply, err := kv.Txn(ctx, &pb.TxnRequest{
+			Compare: []*pb.Compare{{Key: key, Target: pb.Compare_MOD, TargetUnion: unchanged}},
+			Success: []*pb.RequestOp{{Request: &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: key, Value: value}}}},
+			Failure: []*pb.RequestOp{{Request: &pb.RequestOp_RequestRange{RequestRange: &pb.RangeRequest{Key: key}}}},
+		})
+		if err == nil {
+			expect(reply.Succeeded && reply.Header.Revision > revision && len(reply.Responses) == 1, "an update")
+			revision = reply.Header.Revision
+		}
+		return err
+	}
+}
+
+func watch(conn *grpc.ClientConn, key string) pb.Watch_WatchClient {
+	stream := must(pb.NewWatchClient(conn).Watch(ctx))
+	create := &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(key), PrevKv: true}}
+	must(0, stream.Send(&pb.WatchRequest{RequestUnion: create}))
+	expect(must(stream.Recv()).Created, "a watch's creation")
+	return stream
+}
+
+// deliver writes, and waits for the event on every stream, over and over. Each delivery counts as a call.
+func deliver(conn *grpc.ClientConn, results *tally) func() error {
+	var streams []pb.Watch_WatchClient
+	for range watchers {
+		streams = append(streams, watch(conn, "/bench/watch"))
+	}
+	return func() error {
+		start := time.Now()
+		put := must(pb.NewKVClient(conn).Put(ctx, &pb.PutRequest{Key: []byte("/bench/watch"), Value: value}))
+		for _, stream := range streams {
+			events := must(stream.Recv()).Events
+			expect(len(events) == 1 && events[0].Kv.ModRevision == put.Header.Revision, "an event")
+			results.add(start, nil)
+		}
+		return nil
+	}
+}
+
+// atRate starts calls on schedule, however slowly they are answered.
+func atRate(perSecond int, results *tally, call func(n int) error) {
+	var calls sync.WaitGroup
+	start := time.Now()
+	for n := 0; n < int(duration.Seconds()*float64(perSecond)); n++ {
+		time.Sleep(time.Until(start.Add(time.Duration(n) * time.Second / time.Duration(perSecond))))
+		calls.Go(func() { sent := time.Now(); results.add(sent, call(n)) })
+	}
+	calls.Wait()
+}
+
+func main() {
+	flag.Parse()
+	var conns []*grpc.ClientConn
+	for range *connections {
+		conns = append(conns, dial())
+	}
+	kv := func(n int) pb.KVClient { return pb.NewKVClient(conns[n%len(conns)]) }
+	for n := range *watches {
+		watch(conns[n%len(conns)], fmt.Sprint("/bench/quiet/", n))
+	}
+
+	var results, health tally
+	var workers []func()
+	untilTimeIsUp := func(call func() error, results *tally) {
+		workers = append(workers, func() {
+			for begun := time.Now(); time.Since(begun) < *duration; {
+				start := time.Now()
+				results.add(start, call())
+			}
+		})
+	}
+	for n := range *concurrency {
+		switch *load {
+		case "seed":
+			must(kv(0).Put(ctx, &pb.PutRequest{Key: []byte("/bench/read"), Value: value}))
+			for k := range listKeys {
+				must(kv(0).Put(ctx, &pb.PutRequest{Key: fmt.Append(nil, "/bench/list/", k), Value: make([]byte, listValueSize)}))
+			}
+		case "read":
+			must(0, read(kv(n), time.Minute))
+			untilTimeIsUp(func() error { return read(kv(n), time.Minute) }, &results)
+		case "write":
+			untilTimeIsUp(updater(kv(n), fmt.Sprint("/bench/write/", n)), &results)
+		case "list":
+			untilTimeIsUp(func() error { return list(kv(n)) }, &results)
+		case "watch":
+			untilTimeIsUp(deliver(conns[0], &results), &tally{})
+		case "hold":
+			fmt.Println("holding")
+			must(io.ReadAll(os.Stdin))
+		case "offer":
+			// As in kube-apiserver, the health check has a connection of its own and 2 s.
+			checker := pb.NewKVClient(dial())
+			workers = append(workers,
+				func() { atRate(*rate, &results, func(n int) error { return read(kv(n), time.Minute) }) },
+				func() { atRate(4, &health, func(int) error { return read(checker, 2*time.Second) }) })
+		case "flood":
+			megabyte := make([]byte, 1_000_000)
+			workers = append(workers, func() {
+				atRate(*rate, &results, func(n int) error {
+					ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+					defer cancel()
+					_, err := kv(n).Put(ctx, &pb.PutRequest{Key: []byte("/bench/flood"), Value: megabyte})
+					return err
+				})
+			})
+		default:
+			log.Fatal("unknown load ", *load)
+		}
+	}
+
+	start := time.Now()
+	var running sync.WaitGroup
+	for _, worker := range workers {
+		running.Go(worker)
+	}
+	running.Wait()
+	figures := results.figures(time.Since(start))
+	figures["health"] = health.figures(time.Since(start))
+	must(0, json.NewEncoder(os.Stdout).Encode(figures))
+}
