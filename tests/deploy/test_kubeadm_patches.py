@@ -1,12 +1,14 @@
 """What the real kubeadm makes of the patches. test_static_pod.py runs the result."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
+from etcd_retry_proxy._cli.kubeadm_patches import command
 from tests.deploy.node import IMAGE, NODE_IP, KubeadmError, apiserver, extra_args, flag_values, sidecar
 
 SOCKET = "unix:///run/etcd-retry-proxy/etcd.sock"
@@ -291,3 +293,11 @@ def test_manifests_that_the_patches_cannot_fit_are_refused(node):
         node.write_manifest()
         edit_manifest(node, change)
         assert cause in refusal(node)
+
+
+def test_the_manual_lists_every_option():
+    manual = (Path(__file__).parents[2] / "docs/kubeadm.md").read_text()
+    cells = " ".join(re.findall(r"^\| (`--.*?) \|", manual, re.MULTILINE))
+
+    options = {name for param in command.params for name in param.opts if name.startswith("--")}
+    assert set(re.findall(r"--[\w-]+", cells)) == options

@@ -7,7 +7,10 @@ from typing import Final
 
 import click
 
-from etcd_retry_proxy._core.address import Address, parse_listener, split_list
+from etcd_retry_proxy._cli.params import PATH
+from etcd_retry_proxy._config.parsing import parse_metrics_address
+from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN
+from etcd_retry_proxy._core.address import Address, split_list
 from etcd_retry_proxy._deploy import DeployError, patches, sidecar
 from etcd_retry_proxy._deploy.manifest import Manifest
 
@@ -25,7 +28,6 @@ _TUNING_FLAGS: Final = frozenset(
         "--log-level",
     }
 )
-_PATH: Final = click.Path(path_type=Path)
 
 
 def _matching(
@@ -52,12 +54,9 @@ _MEMORY: Final = _matching(r"\d+(\.\d+)?[MG]i?", "256Mi or 1Gi")
 
 def _metrics_address(ctx: click.Context, param: click.Parameter, value: str) -> Address:
     try:
-        address = parse_listener(value)
+        return parse_metrics_address(value)
     except ValueError as error:
-        raise click.BadParameter(str(error)) from error
-    if address.scheme != "http":
-        raise click.BadParameter(f"{value!r} is not HOST:PORT; the kubelet probes it over plain HTTP")
-    return address
+        raise click.UsageError(str(error)) from error
 
 
 def _checked_tuning(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> tuple[str, ...]:
@@ -79,11 +78,16 @@ def _checked_tuning(ctx: click.Context, param: click.Parameter, words: tuple[str
 @click.option("--image", callback=_IMAGE, help="The proxy's image, as this node can pull it. Required.")
 @click.option(
     "--manifest",
-    type=_PATH,
+    type=click.Path(path_type=Path),
     default="/etc/kubernetes/manifests/kube-apiserver.yaml",
     help="This node's static pod, patched or not. It is only read.",
 )
-@click.option("--output", type=_PATH, default="/etc/kubernetes/patches", help="The folder for the patches.")
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    default="/etc/kubernetes/patches",
+    help="The folder for the patches.",
+)
 @click.option(
     "--endpoints",
     metavar="URL,URL",
@@ -94,8 +98,8 @@ def _checked_tuning(ctx: click.Context, param: click.Parameter, words: tuple[str
     "--exactly-once", is_flag=True, help="Settle lost writes with receipts, which are keys in etcd."
 )
 @click.option("--mtls", is_flag=True, help="Serve on 127.0.0.1:23790 with mutual TLS, not on a unix socket.")
-@click.option("--cert-file", type=_PATH, help="With --mtls, what to serve with. [default: etcd's server.crt]")
-@click.option("--key-file", type=_PATH, help="The key of --cert-file.")
+@click.option("--cert-file", type=PATH, help="With --mtls, what to serve with. [default: etcd's server.crt]")
+@click.option("--key-file", type=PATH, help="The key of --cert-file.")
 @click.option(
     "--mount-folders",
     is_flag=True,
@@ -105,7 +109,7 @@ def _checked_tuning(ctx: click.Context, param: click.Parameter, words: tuple[str
 @click.option(
     "--metrics-listen",
     metavar="HOST:PORT",
-    default="127.0.0.1:23791",
+    default=DEFAULT_METRICS_LISTEN,
     callback=_metrics_address,
     help="Where to serve metrics and health. Prometheus in the cluster needs 0.0.0.0:23791.",
 )
