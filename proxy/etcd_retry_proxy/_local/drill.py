@@ -50,11 +50,7 @@ class Drill:
         for done, kind in enumerate(kinds):
             begin(kind)
             # New loads for each kind, so that a stall is counted against the fault that caused it.
-            async with (
-                self.staged(kind),
-                Load([self.proxy.url]) as proxied,
-                Load(self.cluster.urls) as direct,
-            ):
+            async with self.staged(kind), self._loads() as (direct, proxied):
                 until = time.monotonic() + (end - time.monotonic()) / (len(kinds) - done)
                 faults = [await self.strike(kind)]
                 while time.monotonic() < until:
@@ -62,8 +58,27 @@ class Drill:
                 await asyncio.sleep(_REST_SECONDS)
             if kind == "learner":
                 faults = [Fault(kind, faults[0].member, faults[0].start, faults[-1].end)]
-            acts.append(Act(kind, faults, direct.report, proxied.report))
+            acts.append(Act(kind, faults, direct, proxied))
         return acts
+
+    @contextlib.asynccontextmanager
+    async def _loads(self) -> AsyncIterator[tuple[Report, Report]]:
+        """Both stop together. Nested, one would go on making calls while the other waits out a stall."""
+        direct, proxied, over = Load(self.cluster.urls), Load([self.proxy.url]), asyncio.Event()
+
+        async def run(load: Load) -> None:
+            async with load:
+                await over.wait()
+
+        tasks = [asyncio.create_task(run(load)) for load in (direct, proxied)]
+        try:
+            yield direct.report, proxied.report
+            over.set()
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     @contextlib.asynccontextmanager
     async def staged(self, kind: str) -> AsyncIterator[None]:

@@ -40,12 +40,12 @@ def draw(acts: Sequence[Act], title: str, file: Path) -> None:
         )
         panel.set_yscale("log")
         panel.set_yticks(list(_TICKS), list(_TICKS.values()))
-        panel.set(ylim=(0.0003, 20), ylabel="Latency")
+        panel.set(ylim=(0.0003, 60), ylabel="Latency")
         panel.margins(x=0.01)
         panel.spines[["top", "right"]].set_visible(False)
-    for act in acts:
-        middle = (act.faults[0].start + act.faults[-1].end) / 2 - zero
-        panels[1].text(middle, 18, act.kind, ha="center", va="top")
+        for act in acts:
+            middle = (act.faults[0].start + act.faults[-1].end) / 2 - zero
+            panel.text(middle, 50, act.kind, ha="center", va="top", fontsize="small")
     panels[1].set_xlabel("Start of the call (s)")
     handles = [*panels[0].get_legend_handles_labels()[0], Patch(color=_AMBER, label="fault")]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
