@@ -82,6 +82,16 @@ class Simulation:
             self.settle()
             require(set(client.watches) == alive, "Live")
 
+        # A delete that is compacted during an outage either arrives or cancels its watch.
+        store.write(KEYS)
+        self.settle()
+        self.fail()
+        store.write(deletes=KEYS)
+        store.compact(store.revision)
+        store.write(KEYS)
+        self.settle()
+        require(not any(client.missing(watch, store.revision) for watch in client.watches.values()), "Live")
+
     def settle(self):
         """Let everything that is under way finish, with no new fault."""
         self.attach()

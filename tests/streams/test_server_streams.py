@@ -1,5 +1,6 @@
 """Snapshot, RangeStream and Observe are sent again until their first message, and never after it."""
 
+import contextlib
 import hashlib
 
 import grpc
@@ -79,6 +80,17 @@ async def test_a_range_stream_is_retried_but_never_spliced(make_cluster, make_re
     listed = await direct.get("/listed/", prefix=True, keys_only=True)
     assert [kv.key for chunk in chunks for kv in chunk.kvs] == [kv.key for kv in listed.kvs]
     await assert_a_break_after_the_first_message_is_an_error(*call)
+
+
+async def test_a_range_stream_is_unimplemented_exactly_where_etcd_says_so(client, prefix, etcd_version):
+    """kube-apiserver falls back to Range on that code."""
+    expected = grpc.StatusCode.OK if etcd_version >= (3, 7) else grpc.StatusCode.UNIMPLEMENTED
+    range_stream = client.channel.unary_stream("/etcdserverpb.KV/RangeStream")
+    for _ in range(30):
+        call = range_stream(get_op(prefix).range.SerializeToString(), timeout=20)
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            assert [message async for message in call]
+        assert await call.code() == expected
 
 
 async def test_an_observer_is_retried_but_never_spliced(rig, client, direct, prefix):
