@@ -195,8 +195,10 @@ async def test_abandoned_write_is_not_sent_again_and_its_slot_is_not_reused(rig,
         return await rig.direct.kv(slot_of(frames[0])) is None
 
     await eventually(call_ended)
-    await settle.release()
+    # The settle's cancellation follows it, so etcd may never answer it.
+    releasing = asyncio.create_task(settle.release())
     await eventually(slot_is_gone)
+    releasing.cancel()
     await late.release()
     assert late.hits == 1
     assert await rig.direct.kv(prefix) is None
