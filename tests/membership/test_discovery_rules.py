@@ -60,7 +60,7 @@ def test_unsafe_or_repeated_url_is_ignored_and_the_members_other_url_is_kept(ign
 
 def test_loopback_url_counts_only_if_the_peers_and_a_seed_are_on_loopback_too():
     url, peer = "https://127.0.0.1:2479", "https://127.0.0.1:2480"
-    assert found([url, SEED], peer=peer) == [url]
+    assert found([url, SEED], peer=peer) == [url, SEED]
     assert found([url], peer=peer, seed=REMOTE) == []
 
 

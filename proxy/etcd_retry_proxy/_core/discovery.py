@@ -9,7 +9,7 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 def discovered(
     members: Iterable[pb.Member], seeds: Sequence[Address], listeners: Sequence[Address] = ()
 ) -> list[Address]:
-    """The usable client URLs that are neither seeds nor the proxy's own, in the list's order."""
+    """The usable client URLs in the list's order, seeds included: the next start may have other seeds."""
     found: list[Address] = []
     for member in members:
         peers = _addresses(member.peer_urls)
@@ -21,7 +21,7 @@ def discovered(
 
 def may_dial(address: Address, seeds: Sequence[Address]) -> bool:
     downgrade = address.scheme != "https" and any(seed.scheme == "https" for seed in seeds)
-    return not (address in seeds or downgrade or address.is_wildcard or address.scheme == "unix")
+    return not (downgrade or address.is_wildcard or address.scheme == "unix")
 
 
 def _addresses(urls: Iterable[str]) -> list[Address]:
