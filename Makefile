@@ -7,7 +7,7 @@ export ETCD_VERSION
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/etcd_retry_proxy/_wire/etcd.proto
 
-.PHONY: test soak test-matrix lint tools demo protos
+.PHONY: test bench soak test-matrix lint tools demo protos
 
 test: tools lint
 	$(BIN)/pytest $(PYTEST_ARGS)
@@ -18,6 +18,11 @@ test-matrix: .venv/.dev
 		export ETCD_VERSION=$$version; \
 		$(BIN)/python -m tools.toolchain; \
 		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/test_install.py $(PYTEST_ARGS); \
+	done
+
+bench: tools
+	set -e; for name in throughput footprint overload apiserver_faults cold_start watch_recovery; do \
+		$(BIN)/python -m bench.$$name; \
 	done
 
 soak: .venv/.dev

@@ -13,31 +13,45 @@ SECONDS = 10
 
 async def overload(cluster):
     async with Proxy(cluster.endpoints) as proxy:
-        peak = (await loadgen(proxy.url, "read", concurrency=64, connections=8, duration="3s"))["rate"]
-        logged = len(proxy.logs())
-        offered = await loadgen(
-            proxy.url, "offer", rate=round(2 * peak), connections=8, duration=f"{SECONDS}s"
-        )
-        health = offered["health"]
-        row = [
-            f"{peak:.0f}",
-            f"{offered['rate'] / peak:.2f}",
-            offered["errors"] or "none",
-            f"{offered['p99']:.1f}",
-            f"{health['calls']} of {4 * SECONDS}",
-            proxy.logs()[logged:].count("endpoint state"),
-            f"{Front(proxy.url, proxy.process.pid).peak_megabytes():.0f}",
-        ]
+        process = Front(proxy.url, proxy.process.pid)
+
+        async def rate_and_cost(load):
+            cpu = process.cpu_seconds()
+            figures = await loadgen(proxy.url, load, concurrency=64, connections=8, duration="3s")
+            return figures["rate"], (process.cpu_seconds() - cpu) / figures["calls"]
+
+        (peak, read_cost), (_, refusal_cost) = await rate_and_cost("read"), await rate_and_cost("refused")
+        rows = []
+        for title, load, flags in (
+            ("600 in flight, kube-apiserver's default limit", "read", {"concurrency": 600}),
+            ("twice the peak rate, with no limit", "offer", {"rate": round(2 * peak)}),
+        ):
+            logged = len(proxy.logs())
+            figures = await loadgen(
+                proxy.url, load, connections=8, duration=f"{SECONDS}s", health=True, **flags
+            )
+            rows.append(
+                [
+                    title,
+                    f"{figures['rate'] / peak:.2f}",
+                    figures["errors"] or "none",
+                    f"{figures['p99']:.1f}",
+                    f"{figures['health']['calls']} of {4 * SECONDS}",
+                    proxy.logs()[logged:].count("endpoint state"),
+                    f"{process.peak_megabytes():.0f}",
+                ]
+            )
     header = [
-        "Peak reads/s",
-        "Share kept",
-        "Refusals",
+        "Offered",
+        "Share of peak",
+        "Errors",
         "p99 s",
         "Health reads in 2 s",
         "Members misjudged",
         "Peak MB",
     ]
-    print_table(f"Offered twice its peak for {SECONDS} s", header, [row])
+    title = f"Overload for {SECONDS} s. Peak: {peak:.0f} reads/s. A refusal costs {refusal_cost / read_cost:.2f} of a read"
+    print_table(title, header, rows)
 
 
 async def outage(cluster):

@@ -29,12 +29,13 @@ const (
 
 var (
 	target      = flag.String("target", "", "HOST:PORT or unix:///PATH")
-	load        = flag.String("load", "read", "seed, read, write, list, watch, hold, offer or flood")
+	load        = flag.String("load", "read", "seed, read, write, list, watch, hold, refused, offer or flood")
 	concurrency = flag.Int("concurrency", 1, "calls in flight")
 	connections = flag.Int("connections", 1, "connections to spread calls and watches over")
 	watches     = flag.Int("watches", 0, "quiet watches to keep open, each on a stream of its own")
 	rate        = flag.Int("rate", 0, "calls a second, for offer and flood")
 	duration    = flag.Duration("duration", time.Second, "how long to run")
+	checkHealth = flag.Bool("health", false, "also read four times a second, as kube-apiserver's health check does")
 	value       = bytes.Repeat([]byte("v"), 1000)
 	ctx         = context.Background()
 )
@@ -203,12 +204,17 @@ func main() {
 		case "hold":
 			fmt.Println("holding")
 			must(io.ReadAll(os.Stdin))
+		case "refused":
+			// The proxy refuses this method at once, which is the least that any refusal can cost.
+			untilTimeIsUp(func() error {
+				_, err := pb.NewMaintenanceClient(conns[n%len(conns)]).Defragment(ctx, &pb.DefragmentRequest{})
+				expect(err != nil, "a refusal")
+				return nil
+			}, &results)
 		case "offer":
-			// As in kube-apiserver, the health check has a connection of its own and 2 s.
-			checker := pb.NewKVClient(dial())
-			workers = append(workers,
-				func() { atRate(*rate, &results, func(n int) error { return read(kv(n), time.Minute) }) },
-				func() { atRate(4, &health, func(int) error { return read(checker, 2*time.Second) }) })
+			workers = append(workers, func() {
+				atRate(*rate, &results, func(n int) error { return read(kv(n), time.Minute) })
+			})
 		case "flood":
 			megabyte := make([]byte, 1_000_000)
 			workers = append(workers, func() {
@@ -222,6 +228,13 @@ func main() {
 		default:
 			log.Fatal("unknown load ", *load)
 		}
+	}
+
+	if *checkHealth {
+		checker := pb.NewKVClient(dial())
+		workers = append(workers, func() {
+			atRate(4, &health, func(int) error { return read(checker, 2*time.Second) })
+		})
 	}
 
 	start := time.Now()
