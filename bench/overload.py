@@ -50,8 +50,8 @@ async def overload(cluster):
         "Members misjudged",
         "Peak MB",
     ]
-    title = f"Overload for {SECONDS} s. Peak: {peak:.0f} reads/s. A refusal costs {refusal_cost / read_cost:.2f} of a read"
-    print_table(title, header, rows)
+    refusal = f"A refusal costs {refusal_cost / read_cost:.2f} of a read"
+    print_table(f"Overload for {SECONDS} s. Peak: {peak:.0f} reads/s. {refusal}", header, rows)
 
 
 async def outage(cluster):

@@ -103,6 +103,7 @@ class Attempts(Generic[Reply]):
                     self._context.pool.learn_from(attempt.connection.member, reply)
             except RpcError as error:
                 self._failed(attempt, error.failure)
+                error.__traceback__ = None  # Or a cycle through this frame would keep the request in memory.
             else:
                 self.ledger.answered(reply)
             self._flight.upstream_seconds += self._context.loop.time() - attempt.sent_at

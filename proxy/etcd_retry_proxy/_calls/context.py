@@ -52,8 +52,9 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task.done()).result()
     finally:
-        for task in tasks:
-            discard_task(task)
+        # Left in the list, a failed task would make a cycle with this frame, and keep the others' sockets open.
+        while tasks:
+            discard_task(tasks.pop())
 
 
 def discard_task(task: asyncio.Task[Any]) -> None:

@@ -120,7 +120,8 @@ class _Link:
 
     def _connected(self) -> bool:
         # A channel that lost its connection stays idle until it is used. Not using it keeps it from
-        # reconnecting, perhaps to another server, behind our back.
+        # reconnecting, perhaps to another server, behind our back. gRPC may still do so for a call that
+        # the server refused unread; `lost` fires all the same, and the reply's header is checked.
         return not self._closing and self._channel.get_state() is _READY
 
     def _call_ended(self) -> None:
