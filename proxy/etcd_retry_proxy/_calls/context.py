@@ -52,7 +52,7 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task.done()).result()
     finally:
-        # Left in the list, a failed task would make a cycle with this frame, and keep the others' sockets open.
+        # Left in the list, a failed task would form a cycle with this frame, which keeps sockets open.
         while tasks:
             discard_task(tasks.pop())
 
