@@ -107,6 +107,8 @@ async def test_forced_member_is_served_while_the_old_members_are_down(cluster, m
     proxy = await make_proxy(cluster)
     client, forced = await connect(proxy), await cluster.leader()
     await client.put("key", "before")
+    # A forced member drops entries past its saved commit index, which reaches the disk with the next entry.
+    await client.grant(60)
     watch = client.watch()
     await watch.create("key")
     old = await cluster.followers()
