@@ -110,8 +110,9 @@ async def test_slots_are_bounded_and_writes_beyond_them_still_succeed(own_rig):
 
     # A full hold queue refuses new calls. It must not cost a write its settle.
     trap = rig.relay.lose_reply(WRITE, cut=False)
-    calls = asyncio.gather(*(rig.client.put("settled") for _ in range(23)))
-    await trap.sprung()
+    first = asyncio.create_task(rig.client.put("settled"))
+    await trap.sprung()  # From here on no reply passes, so no slot comes back.
+    calls = asyncio.gather(first, *(rig.client.put("settled") for _ in range(22)))
 
     async def queue_is_full():
         return await rig.proxy.metric("held_calls") == 20
