@@ -171,9 +171,11 @@ async def test_a_proxy_with_no_credentials_still_serves_and_says_once_what_it_la
     assert (await bob.kv("/bob/blind")).version == 1
     await bob.put("/bob/blind")
     assert (await bob.kv("/bob/blind")).version == 2
-    assert proxy.logs().count("--user") == 1
     leader.start()
     await guarded.wait_healthy()
+    # Older releases tell anyone who leads, and then the proxy lacks nothing.
+    blind = await outcome((await connect(leader)).status()) != "ok"
+    assert proxy.logs().count("--user") == int(blind)
 
 
 async def test_a_wrong_password_is_reported_and_callers_are_still_served(guarded, make_proxy, connect):
