@@ -17,7 +17,7 @@ test-matrix: .venv/.dev
 	set -e; for version in 3.4 3.5 3.6 3.7; do \
 		export ETCD_VERSION=$$version; \
 		$(BIN)/python -m tools.toolchain; \
-		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/test_install.py $(PYTEST_ARGS); \
+		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/deploy --ignore tests/test_install.py $(PYTEST_ARGS); \
 	done
 
 bench: tools
