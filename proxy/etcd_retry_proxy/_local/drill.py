@@ -93,7 +93,10 @@ class Drill:
         if learner:
             request = pb.MemberAddRequest(peer_urls=[learner.peer_url], is_learner=True)
             await self.cluster.call("Cluster/MemberAdd", request)
-            await self.cluster.join(learner)
+            # A learner that starts from a snapshot refuses its own announcement with "too many requests"
+            # until it has applied a later entry, so on an idle cluster it would never come up.
+            async with Load(self.cluster.urls, users=1):
+                await self.cluster.join(learner)
         yield
         if learner:
             await self.cluster.remove(learner)

@@ -46,7 +46,9 @@ def draw(acts: Sequence[Act], title: str, file: Path) -> None:
         for act in acts:
             middle = (act.faults[0].start + act.faults[-1].end) / 2 - zero
             panel.text(middle, 50, act.kind, ha="center", va="top", fontsize="small")
-    panels[1].set_xlabel("Start of the call (s)")
+    panels[1].set_xlabel(
+        "Start of the call (s). Between kinds of fault, both loads pause until every call has ended."
+    )
     handles = [*panels[0].get_legend_handles_labels()[0], Patch(color=_AMBER, label="fault")]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(file)
