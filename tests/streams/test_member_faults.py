@@ -27,7 +27,8 @@ WATCHES = {
     41: {"key": "/k/", "prefix": True, "filters": [1]},
     42: {"key": "/k/1", "prev_kv": True},
 }
-LEASE_SECONDS = 5
+# Longer than the freeze: a leader that thaws to find a lease expired can revoke it before it steps down.
+LEASE_SECONDS = 10
 FREEZE_SECONDS = 5
 STREAMS_DELAY_A_SHUTDOWN_SECONDS = 7
 

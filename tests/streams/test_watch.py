@@ -95,6 +95,9 @@ async def test_fragments_arrive_as_on_a_direct_stream(rig, client, direct, prefi
     await ours.create(prefix, prefix=True, prev_kv=True, fragment=True, watch_id=3)
     await theirs.create(prefix, prefix=True, prev_kv=True, fragment=True, watch_id=3)
     await rig.failover()
+    # Until the resumed watch has caught up, etcd cuts its fragments elsewhere.
+    caught_up = await put(direct, prefix + "f")
+    assert await ours.events_until(caught_up) == await theirs.events_until(caught_up)
     await direct.delete(prefix, prefix=True)
     parts = 0
     while True:

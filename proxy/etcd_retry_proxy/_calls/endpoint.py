@@ -12,7 +12,7 @@ from etcd_retry_proxy._calls.context import Context, first_of, wait_for_event
 from etcd_retry_proxy._calls.probes import Probes
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.member import STALL_SECONDS, Member, Probe, Report, Roster, State
-from etcd_retry_proxy._core.rpc import RpcError
+from etcd_retry_proxy._core.rpc import Origin, RpcError
 from etcd_retry_proxy._ports import Dial, Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -141,6 +141,8 @@ class Endpoint:
             try:
                 header = await session.probes.quorum_read()
             except RpcError as error:
+                if error.failure.origin is Origin.PROXY:
+                    raise  # It is the connection that failed, not the read.
                 self._cluster.read_failed(member, error.failure.message)
             else:
                 if header.cluster_id != member.report.cluster_id:

@@ -202,7 +202,8 @@ def _translate(error: aio.AioRpcError | asyncio.CancelledError) -> BaseException
     code, message = Code(error.code().value[0]), error.details() or ""
     if code is Code.UNAVAILABLE and message.startswith(_NO_CONNECTION):
         return RpcError(Failure(code, message, Origin.PROXY, never_sent=True))
-    if code in (Code.UNKNOWN, Code.INTERNAL) and message.startswith(_BROKEN_STREAM):
+    broken = code in (Code.UNKNOWN, Code.INTERNAL) and message.startswith(_BROKEN_STREAM)
+    if broken or (code is Code.UNAVAILABLE and not message.startswith("etcdserver: ")):
         return RpcError(Failure(Code.UNAVAILABLE, message, Origin.PROXY))
     trailers: Any = error.trailing_metadata() or ()
     return RpcError(Failure(code, message, trailers=tuple(trailers)))
