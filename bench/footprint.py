@@ -45,16 +45,20 @@ async def sizes(cluster):
     )
 
 
+async def bytes_per_write(name, size):
+    async with Cluster(toolchain.path("etcd"), 1) as cluster, front(name, cluster) as proxy:
+        member, gauge = cluster.members[0], "etcd_mvcc_db_total_size_in_use_in_bytes"
+        before = await member.metric(gauge)
+        figures = await loadgen(proxy.url, "write", concurrency=64, duration="2s", **{"value-bytes": size})
+        await member.defragment()  # Commits what is pending.
+        return round((await member.metric(gauge) - before) / figures["calls"])
+
+
 async def growth():
-    rows = []
-    for name in ("proxy", "exactly-once"):
-        async with Cluster(toolchain.path("etcd"), 1) as cluster, front(name, cluster) as proxy:
-            member, gauge = cluster.members[0], "etcd_mvcc_db_total_size_in_use_in_bytes"
-            before = await member.metric(gauge)
-            figures = await loadgen(proxy.url, "write", concurrency=64, duration="3s")
-            await member.defragment()  # Commits what is pending.
-            rows.append([name, f"{(await member.metric(gauge) - before) / figures['calls']:.0f}"])
-    print_table("Database growth until compaction", ["Mode", "Bytes per write of 1,000 bytes"], rows)
+    # Two sizes, because a receipt can vanish in the room that large values leave on a page.
+    modes = ("proxy", "exactly-once")
+    rows = [[size, *[await bytes_per_write(name, size) for name in modes]] for size in (10, 1000)]
+    print_table("Database bytes per write, until compaction", ["Value", *modes], rows)
 
 
 async def main():

@@ -78,7 +78,7 @@ def report(runs):
 @click.command(help=__doc__)
 @click.option("--through", "names", type=click.Choice(FRONTS), multiple=True, default=FRONTS)
 @click.option("--load", "loads", type=click.Choice(list(LOADS)), multiple=True, default=list(LOADS))
-@click.option("--rounds", default=5)
+@click.option("--rounds", default=7)
 @click.option("--seconds", default=1.0)
 def main(**options):
     report(asyncio.run(measure(**options)))

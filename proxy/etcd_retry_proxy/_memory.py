@@ -11,10 +11,8 @@ _ROUNDS_PER_COLLECTION: Final = 12
 
 
 async def keep_tidy() -> None:
-    # What start-up made stays for good. A call makes hundreds of objects, and nearly all die by refcount,
-    # so at the default threshold the collector would run every few calls to find nothing.
+    # What start-up made stays for good. Higher thresholds gain no speed, and keep refused requests in memory.
     gc.freeze()
-    gc.set_threshold(10_000, 5, 5)
     # glibc keeps the pages that a large list passed through: 400 MB after a list of 500 MB.
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     for round_ in itertools.count(1):

@@ -118,7 +118,7 @@ class Endpoint:
 
     async def _ask_status(self, session: _Session) -> _Session:
         connection, member = session.connection, session.connection.member
-        listed_at = self._now()
+        listed_at, listed_index = self._now(), None
         while True:
             before = member.report
             self._cluster.ask(member, Probe.STATUS, self._now())
@@ -126,9 +126,13 @@ class Endpoint:
             if before.is_learner and not report.is_learner:
                 return await self._open()
             moved = (report.leader_id, report.term) != (before.leader_id, before.term)
-            if moved or self._now() - listed_at >= _LIST_SECONDS:
+            # The list changes only when the member applies an entry.
+            may_differ = listed_index is None or report.applied_index != listed_index
+            if moved or (may_differ and self._now() - listed_at >= _LIST_SECONDS):
                 listed_at = self._now()
-                self._take_list(member, await session.probes.member_list())
+                listed = await session.probes.member_list()
+                listed_index = None if listed is None else report.applied_index
+                self._take_list(member, listed)
             self._cluster.status_answered(member, report, self._now())
             if moved:
                 self._pool.probe_now()

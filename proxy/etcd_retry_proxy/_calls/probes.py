@@ -48,6 +48,7 @@ class Probes:
             term=status.raft_term,
             version=parse_version(status.version),
             is_learner=status.is_learner,
+            applied_index=status.raft_applied_index,
             no_space=any("NOSPACE" in error for error in status.errors),
         )
 

@@ -54,6 +54,7 @@ class Report:
     version: Version = ()
     is_learner: bool = False
     no_space: bool = False
+    applied_index: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -89,8 +89,7 @@ class Write:
 
     def wrap(self, slot: Slot, attempt_id: bytes) -> bytes:
         # Protobuf merges concatenated messages, which appends our ops last without copying the client's.
-        additions = _if_unchanged(slot, _mark(slot, _DONE + attempt_id))
-        return self.body.SerializeToString() + additions.SerializeToString()
+        return self.body.SerializeToString() + _mark(slot, _DONE + attempt_id)
 
     def unwrap(self, raw: bytes, slot: Slot) -> tuple[bytes, int] | None:
         """The client's reply and the slot's revision after it; None if the slot had changed."""
@@ -183,13 +182,14 @@ def as_write(method: methods.Method, request: bytes, prefix: bytes) -> Write | S
 
 
 def _obstacle(body: pb.TxnRequest, prefix: bytes) -> Skip | None:
-    if max(len(body.compare), len(body.success), len(body.failure)) >= _MAX_OPS:
+    compares, success_ops, failure_ops = body.compare[:], body.success[:], body.failure[:]
+    if max(len(compares), len(success_ops), len(failure_ops)) >= _MAX_OPS:
         return Skip.OP_LIMIT
-    success = [op.WhichOneof("kind") for op in body.success]
-    failure = [op.WhichOneof("kind") for op in body.failure]
+    success = [op.WhichOneof("kind") for op in success_ops]
+    failure = [op.WhichOneof("kind") for op in failure_ops]
     if "txn" in success or "txn" in failure:
         return Skip.NESTED_TXN
-    if any(kind != "range" for kind in failure):
+    if failure.count("range") != len(failure):
         return Skip.WRITING_FAILURE_BRANCH
     # A field of a later etcd could change the reply in a way that we cannot rebuild.
     size = body.ByteSize()
@@ -199,25 +199,20 @@ def _obstacle(body: pb.TxnRequest, prefix: bytes) -> Skip | None:
     writes = [index for index, kind in enumerate(success) if kind != "range"]
     if writes and "range" in success[writes[0] : writes[-1]]:
         return Skip.READ_BETWEEN_WRITES
-    spans = [_span(op) for op in (*body.success, *body.failure)]
-    if any(
-        _touches(key, end, prefix) for key, end in (*spans, *((c.key, c.range_end) for c in body.compare))
-    ):
-        return Skip.COVERS_PREFIX
+    spans = list(map(_span, success_ops + failure_ops, success + failure))
+    for key, end in spans + [(compare.key, compare.range_end) for compare in compares]:
+        if key.startswith(prefix) or txn.covers(key, end, prefix):
+            return Skip.COVERS_PREFIX
     if len(writes) > 1 and _overlap(spans[index] for index in writes):
         return Skip.OVERLAPPING_WRITES
     return None
 
 
-def _span(op: pb.Op) -> tuple[bytes, bytes]:
-    if op.HasField("put"):
+def _span(op: pb.Op, kind: str | None) -> tuple[bytes, bytes]:
+    if kind == "put":
         return op.put.key, b""
-    part = op.range if op.HasField("range") else op.delete
+    part = op.range if kind == "range" else op.delete
     return part.key, part.range_end
-
-
-def _touches(key: bytes, end: bytes, prefix: bytes) -> bool:
-    return key.startswith(prefix) or txn.covers(key, end, prefix)
 
 
 def _overlap(spans: Iterable[tuple[bytes, bytes]]) -> bool:
@@ -229,12 +224,11 @@ def _overlap(spans: Iterable[tuple[bytes, bytes]]) -> bool:
 def settle_request(slot: Slot, attempt_id: bytes, fence: Fence) -> bytes:
     """Fence the write if the slot is unchanged, and read the slot if not. It is safe to repeat."""
     if fence is Fence.PUT:
-        op = _mark(slot, _FENCED + attempt_id)
-    elif fence is Fence.DELETE:
-        op = pb.Op(delete=pb.DeleteRangeRequest(key=slot.key))
-    else:
-        op = pb.Op(range=pb.RangeRequest(key=slot.key))
-    return _if_unchanged(slot, op).SerializeToString()
+        return _mark(slot, _FENCED + attempt_id)
+    request = _if_unchanged(slot)
+    op = request.success.add()
+    (op.delete if fence is Fence.DELETE else op.range).key = slot.key
+    return request.SerializeToString()
 
 
 def fate_of(settled: bytes, attempt_id: bytes) -> tuple[Fate, pb.Header]:
@@ -261,14 +255,18 @@ def create_slots(keys: Sequence[bytes], lease_id: int) -> bytes:
     ).SerializeToString()
 
 
-def _mark(slot: Slot, value: bytes) -> pb.Op:
+def _mark(slot: Slot, value: bytes) -> bytes:
+    request = _if_unchanged(slot)
+    put = request.success.add().put
     # `ignore_lease` keeps the lease, and skips etcd's rights check on every key that the lease holds.
-    return pb.Op(put=pb.PutRequest(key=slot.key, value=value, ignore_lease=True))
+    put.key, put.value, put.ignore_lease = slot.key, value, True
+    return request.SerializeToString()
 
 
-def _if_unchanged(slot: Slot, op: pb.Op) -> pb.TxnRequest:
-    return pb.TxnRequest(
-        compare=[pb.Compare(key=slot.key, target=pb.Compare.MOD, mod_revision=slot.revision)],
-        success=[op],
-        failure=[pb.Op(range=pb.RangeRequest(key=slot.key))],
-    )
+def _if_unchanged(slot: Slot) -> pb.TxnRequest:
+    """A Txn that reads the slot if it has changed, and is yet to be told what to do if it has not."""
+    request = pb.TxnRequest()
+    compare = request.compare.add()
+    compare.key, compare.target, compare.mod_revision = slot.key, pb.Compare.MOD, slot.revision
+    request.failure.add().range.key = slot.key
+    return request

@@ -8,7 +8,10 @@ TO_THE_END = b"\0"
 
 def is_read_only(txn: pb.TxnRequest) -> bool:
     """As etcd sees it: a nested Txn is a write, whatever it holds (server/etcdserver/txn/txn.go)."""
-    return all(op.HasField("range") for op in (*txn.success, *txn.failure))
+    success = txn.success
+    if success and not success[0].HasField("range"):
+        return False  # Nearly every Txn ends here.
+    return all(op.HasField("range") for op in (*success, *txn.failure))
 
 
 def is_serializable(txn: pb.TxnRequest) -> bool:

@@ -166,10 +166,11 @@ class WatchState(StreamState):
 
     def from_member(self, response: bytes) -> int:
         parsed = pb.WatchResponse.FromString(response)
-        revision = parsed.header.revision
+        header = parsed.header
+        revision = header.revision
         if revision >= self._header.revision:
             # A copy, since a reference would keep the whole response in memory.
-            self._header.CopyFrom(parsed.header)
+            self._header.CopyFrom(header)
         if parsed.created:
             self._created(self._creating.popleft(), parsed)
         elif (watch := self._by_upstream_id.get(parsed.watch_id)) is None:

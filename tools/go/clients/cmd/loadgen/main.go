@@ -36,7 +36,8 @@ var (
 	rate        = flag.Int("rate", 0, "calls a second, for offer and flood")
 	duration    = flag.Duration("duration", time.Second, "how long to run")
 	checkHealth = flag.Bool("health", false, "also read four times a second, as kube-apiserver's health check does")
-	value       = bytes.Repeat([]byte("v"), 1000)
+	valueBytes  = flag.Int("value-bytes", 1000, "the size of the values read and written")
+	value       []byte
 	ctx         = context.Background()
 )
 
@@ -166,6 +167,7 @@ func atRate(perSecond int, results *tally, call func(n int) error) {
 
 func main() {
 	flag.Parse()
+	value = bytes.Repeat([]byte("v"), *valueBytes)
 	var conns []*grpc.ClientConn
 	for range *connections {
 		conns = append(conns, dial())
