@@ -7,6 +7,8 @@ import grpc
 import uvloop
 from grpc import aio
 
+from etcd_retry_proxy._memory import reuse_buffers
+
 
 async def main(listen, member):
     channel = aio.insecure_channel(member, [("grpc.max_receive_message_length", -1)])
@@ -39,4 +41,5 @@ async def main(listen, member):
 
 
 if __name__ == "__main__":
+    reuse_buffers()
     uvloop.run(main(*sys.argv[1:]))

@@ -32,8 +32,9 @@ async def measure(names, loads, rounds, seconds):
         runs = defaultdict(list)
         for load in loads:
             kind, concurrency = LOADS[load]
-            for _ in range(rounds):
-                for name, each in fronts.items():
+            for round_ in range(rounds):
+                # Back and forth, so that none always inherits the same neighbour's wake.
+                for name, each in list(fronts.items())[:: -1 if round_ % 2 else 1]:
                     cpu = each.cpu_seconds()
                     figures = await loadgen(each.url, kind, concurrency=concurrency, duration=f"{seconds}s")
                     assert not figures["errors"], (name, load, figures)

@@ -1,4 +1,4 @@
-"""Keeps the interpreter's own housekeeping off the calls' path, and the process small."""
+"""Keeps the collector and the allocator off the calls' path, and the process small."""
 
 import asyncio
 import ctypes
@@ -8,17 +8,28 @@ from typing import Final
 
 _TRIM_SECONDS: Final = 5.0
 _ROUNDS_PER_COLLECTION: Final = 12
+_M_TRIM_THRESHOLD: Final = -1
+_M_MMAP_THRESHOLD: Final = -3
+_LIBC: Final = ctypes.CDLL(None)
+_IS_GLIBC: Final = hasattr(_LIBC, "malloc_trim")
+
+
+def reuse_buffers() -> None:
+    """Left alone, glibc returns each large message's pages to the kernel, and faults them in for the next."""
+    if _IS_GLIBC:
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 async def keep_tidy() -> None:
+    reuse_buffers()
     # What start-up made stays for good. Higher thresholds gain no speed, and keep refused requests in memory.
     gc.freeze()
-    # glibc keeps the pages that a large list passed through: 400 MB after a list of 500 MB.
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     for round_ in itertools.count(1):
         await asyncio.sleep(_TRIM_SECONDS)
         if round_ % _ROUNDS_PER_COLLECTION == 0:
             # A quiet proxy never reaches the threshold, and a dead call in a cycle holds its socket open.
             gc.collect()
-        if trim is not None:
-            await asyncio.to_thread(trim, 0)
+        if _IS_GLIBC:
+            # Or it would keep the pages that a large list passed through: 400 MB after a list of 500 MB.
+            await asyncio.to_thread(_LIBC.malloc_trim, 0)
