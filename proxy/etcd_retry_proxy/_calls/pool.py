@@ -29,7 +29,7 @@ class Pool:
         self._closing: set[asyncio.Task[None]] = set()
         self._announced: object = None
         self._epoch = cluster.epoch
-        self._hurried = False
+        self.hurried = False
         emit(self.view)
 
     def route(self, route: Route) -> Connection | None:
@@ -80,8 +80,8 @@ class Pool:
     def refresh(self) -> None:
         cluster, now = self.cluster, self._now()
         cluster.refresh(now)
-        was_hurried, self._hurried = self._hurried, cluster.unsettled(now)
-        if self._hurried and not was_hurried:
+        was_hurried, self.hurried = self.hurried, cluster.unsettled(now)
+        if self.hurried and not was_hurried:
             self.probe_now()
         if cluster.epoch is not self._epoch:
             self._epoch = cluster.epoch
@@ -99,10 +99,6 @@ class Pool:
             self._announced = news
             for listener in list(self.listeners):
                 listener()
-
-    @property
-    def hurried(self) -> bool:
-        return self._hurried
 
     def discard(self, links: Iterable[Link]) -> None:
         """Close links once their open calls end: a member that is shutting down still answers those."""
