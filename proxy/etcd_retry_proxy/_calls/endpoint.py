@@ -171,7 +171,7 @@ class Endpoint:
         pause = _CALM_SECONDS
         while True:
             await asyncio.sleep(pause)
-            stuck = max(member.waited(probe, self._now()) for probe in Probe) > STALL_SECONDS
+            stuck = member.longest_wait(self._now()) > STALL_SECONDS
             if member.state is State.SERVING and not stuck:
                 pause = _CALM_SECONDS
                 continue

@@ -93,7 +93,7 @@ class Pool:
             *cluster.routes.values(),
             cluster.term,
             cluster.epoch,
-            *((m, m.left) for m in cluster.members),
+            [(m, m.left) for m in cluster.members],
         )
         if news != self._announced:
             self._announced = news

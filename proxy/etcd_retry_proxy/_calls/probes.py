@@ -1,5 +1,6 @@
 """The questions that the proxy asks one member."""
 
+from functools import lru_cache
 from typing import Final
 
 from etcd_retry_proxy._calls.connection import QUORUM_READ, was_answered
@@ -34,23 +35,14 @@ class Probes:
 
     async def status(self) -> Report:
         try:
-            status = pb.StatusResponse.FromString(await self._login.call(methods.STATUS, b""))
+            status = await self._login.call(methods.STATUS, b"")
         except RpcError as error:
             if not was_answered(error):
                 raise
             header = await self.header()
             self._context.emit(_BLIND)
             return Report(header.cluster_id, header.member_id, None, header.raft_term)
-        return Report(
-            cluster_id=status.header.cluster_id,
-            member_id=status.header.member_id,
-            leader_id=status.leader,
-            term=status.raft_term,
-            version=parse_version(status.version),
-            is_learner=status.is_learner,
-            applied_index=status.raft_applied_index,
-            no_space=any("NOSPACE" in error for error in status.errors),
-        )
+        return _report(status)
 
     async def quorum_read(self) -> pb.Header:
         try:
@@ -83,3 +75,18 @@ class Probes:
 
     async def _send(self, method: methods.Method, request: bytes, metadata: Metadata) -> bytes:
         return await self._link.unary(method.path, request, metadata, _TIMEOUT_SECONDS)
+
+
+@lru_cache  # A member that has applied nothing since repeats its Status to the byte.
+def _report(reply: bytes) -> Report:
+    status = pb.StatusResponse.FromString(reply)
+    return Report(
+        cluster_id=status.header.cluster_id,
+        member_id=status.header.member_id,
+        leader_id=status.leader,
+        term=status.raft_term,
+        version=parse_version(status.version),
+        is_learner=status.is_learner,
+        applied_index=status.raft_applied_index,
+        no_space=any("NOSPACE" in error for error in status.errors),
+    )

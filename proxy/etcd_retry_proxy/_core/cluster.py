@@ -135,8 +135,7 @@ class Cluster:
             self.routes[Route.LEADER] is None
             or now - self._gone_at.get(self.leader_id, NEVER) < _WATCHFUL_SECONDS
             or any(
-                member.state is not State.SERVING
-                or max(member.waited(probe, now) for probe in Probe) > OVERDUE_SECONDS
+                member.state is not State.SERVING or member.longest_wait(now) > OVERDUE_SECONDS
                 for member in self.members
                 if not member.left
             )
@@ -144,8 +143,10 @@ class Cluster:
 
     def refresh(self, now: float) -> None:
         """Derive states and routes from what has been reported."""
-        self._judge(now)
+        members = self.members
+        self._judge(members, now)
         serving = self.serving
+        self._leave_unfit(members, serving, now)
         self._notice_restore(serving)
         for member in serving:
             self.revision = max(self.revision, member.read_revision)
@@ -155,20 +156,23 @@ class Cluster:
         sure = [member for member in serving if not member.doubted]
         writer = self._writer(sure, now)
         # With no leader anywhere, whoever answers is as good as a direct connection.
-        answering = [
+        usable = serving or self._answering(members, now)
+        self.routes[Route.LEADER] = writer
+        self.routes[Route.FIRST] = next(iter(sure), None)
+        self.routes[Route.LOCAL] = writer if serving else next(iter(usable), None)
+        self.routes[Route.OLDEST] = min(
+            usable, key=lambda m: (m.report.version, m is not self.leader), default=None
+        )
+
+    def _answering(self, members: list[Member], now: float) -> list[Member]:
+        return [
             member
-            for member in self.members
+            for member in members
             if member.state in (State.NO_LEADER, State.PROBING, State.STALLED)
             and member.report.cluster_id == self.identity.cluster_id
             and member.waited(Probe.STATUS, now) < STALL_SECONDS
             and member.status_sent_at >= member.doubted_at
         ]
-        self.routes[Route.LEADER] = writer
-        self.routes[Route.FIRST] = next(iter(sure), None)
-        self.routes[Route.LOCAL] = writer if serving else next(iter(answering), None)
-        self.routes[Route.OLDEST] = min(
-            serving or answering, key=lambda m: (m.report.version, m is not self.leader), default=None
-        )
 
     def _bear_witness(self, witness: Member, probe: Probe, sent_at: float, now: float) -> None:
         if witness.state in (State.SERVING, State.NO_LEADER):
@@ -176,14 +180,13 @@ class Cluster:
                 if member.id != witness.id:
                     member.overtaken(probe, sent_at, now)
 
-    def _judge(self, now: float) -> None:
-        members = self.members
+    def _judge(self, members: list[Member], now: float) -> None:
         self.identity.choose_cluster(members, now)
         cluster_id = self.identity.cluster_id
         barred = self.identity.split_off(
             [m for m in members if m.report.cluster_id == cluster_id and not m.report.is_learner]
         )
-        disputed = len({member.report.cluster_id for member in members}) > 1
+        disputed = cluster_id is None and len({member.report.cluster_id for member in members}) > 1
         for member in members:
             if cluster_id is None:
                 member.state = State.SPLIT if disputed else State.PROBING
@@ -192,12 +195,13 @@ class Cluster:
             else:
                 member.state = State.SPLIT if member in barred else member.own_state()
 
-        others_recovered = any(member.steady(now) for member in self.serving)
+    def _leave_unfit(self, members: list[Member], serving: list[Member], now: float) -> None:
         for member in members:
             if member.state is State.SERVING:
                 member.serving_at, member.left_at = now, None
             elif not member.left and (
-                member.state in _UNFIT or (others_recovered and now - member.serving_at >= STEADY_SECONDS)
+                member.state in _UNFIT
+                or (now - member.serving_at >= STEADY_SECONDS and any(other.steady(now) for other in serving))
             ):
                 member.left_at = now
 

@@ -52,6 +52,25 @@ class Identity:
         At first sight a removed member, or a list that lags, looks the same. So a mere dispute only holds
         members back, and it takes a proven one to exclude a member or to change the history.
         """
+        self._served.intersection_update(members)
+        if self._may_be_split(members):
+            barred = self._judge_split(members)
+        else:
+            self._rivals, barred = {}, set()
+        for member in members:
+            if member not in self._served and member not in barred and member.own_state() is State.SERVING:
+                self._served.add(member)
+        return barred
+
+    def _may_be_split(self, members: Sequence[Member]) -> bool:
+        """With no outsider, and every member on every list, there are no rivals and nobody has to wait."""
+        ids = {member.id for member in members}
+        for member in members:
+            if member.roster is not None and (not ids <= member.roster.ids or self._may_be_forced(member)):
+                return True
+        return bool(self._outsiders)
+
+    def _judge_split(self, members: Sequence[Member]) -> set[Member]:
         self._rivals = {
             member: {
                 other: self._rivals.get(member, {}).get(other, self._now)
@@ -60,14 +79,11 @@ class Identity:
             }
             for member in members
         }
-        self._served.intersection_update(members)
         for member in filter(self._is_proven_outsider, members):
             self._outsiders.setdefault(member.id, self._now)
         if any(member.id in self._outsiders and self._takes_over(member) for member in members):
             self._change_history()
-        barred = {member for member in members if member.id in self._outsiders or self._must_wait(member)}
-        self._served.update(m for m in members if m not in barred and m.own_state() is State.SERVING)
-        return barred
+        return {member for member in members if member.id in self._outsiders or self._must_wait(member)}
 
     @property
     def _starting(self) -> bool:
@@ -102,9 +118,11 @@ class Identity:
                 and self._now - since < _VERDICT_SECONDS
                 for rival, since in self._rivals[member].items()
             )
-        # A forced member may be the first to answer.
-        too_few = member.roster is not None and len(member.roster.ids) < len(self._configured)
-        return (too_few and self._starting) or self._is_contested(member)
+        return self._may_be_forced(member) or self._is_contested(member)
+
+    def _may_be_forced(self, member: Member) -> bool:
+        """A forced member may be the first to answer."""
+        return member.roster is not None and len(member.roster.ids) < len(self._configured) and self._starting
 
     def _is_contested(self, member: Member) -> bool:
         rivals = [rival for rival in self._rivals[member] if rival.id not in self._outsiders]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import StrEnum, auto
 from typing import Final
 
 from etcd_retry_proxy._core.versions import Version
@@ -32,7 +32,7 @@ class State(StrEnum):
     SPLIT = "split"
 
 
-class Probe(Enum):
+class Probe(StrEnum):
     """Status says who leads; a linearizable read proves that the member can serve.
 
     Neither is enough alone.
@@ -115,6 +115,9 @@ class Member:
 
     def waited(self, probe: Probe, now: float) -> float:
         return now - self.asked_at.get(probe, now)
+
+    def longest_wait(self, now: float) -> float:
+        return now - min(self.asked_at.values()) if self.asked_at else 0
 
     def steady(self, now: float) -> bool:
         return self.passing_since is not None and now - self.passing_since >= STEADY_SECONDS

@@ -1,11 +1,13 @@
 """The cluster's state in an operator's words."""
 
+from functools import lru_cache
 from typing import Final
 
 from etcd_retry_proxy._core.cluster import Cluster
 from etcd_retry_proxy._core.member import Member, State
 from etcd_retry_proxy._core.methods import Route
 from etcd_retry_proxy._core.records import EndpointView, ViewChanged
+from etcd_retry_proxy._core.versions import Version
 
 _DETAILS: Final = {
     State.STALLED: "it leaves probes unanswered while other members answer",
@@ -23,7 +25,7 @@ def describe(cluster: Cluster) -> ViewChanged:
         term=cluster.term,
         writable=cluster.routes[Route.LEADER] is not None,
         endpoints=tuple(
-            _endpoint(cluster, endpoint, member) for endpoint, member in cluster.endpoints.items()
+            [_endpoint(cluster, endpoint, member) for endpoint, member in cluster.endpoints.items()]
         ),
     )
 
@@ -37,15 +39,36 @@ def _endpoint(cluster: Cluster, endpoint: str, member: Member | None) -> Endpoin
     if member is None:
         error = cluster.errors.get(endpoint)
         return EndpointView(endpoint, State.DOWN if error else State.PROBING, error or "")
-    disputed = member.state is State.SPLIT and cluster.identity.cluster_id is None
-    return EndpointView(
+    report = member.report
+    return _connected(
         endpoint,
         member.state,
-        _DISPUTED if disputed else _DETAILS.get(member.state, ""),
-        member_id="several" if member.roaming else _hex(member.id),
-        cluster_id=_hex(member.report.cluster_id),
-        version=".".join(map(str, member.report.version)),
-        is_leader=member is cluster.leader,
+        None if member.roaming else report.member_id,
+        report.cluster_id,
+        report.version,
+        member is cluster.leader,
+        cluster.identity.cluster_id is None,
+    )
+
+
+@lru_cache  # Every probe asks, and the answer is nearly always the last one.
+def _connected(
+    endpoint: str,
+    state: State,
+    member_id: int | None,
+    cluster_id: int,
+    version: Version,
+    is_leader: bool,
+    undecided: bool,
+) -> EndpointView:
+    return EndpointView(
+        endpoint,
+        state,
+        _DISPUTED if undecided and state is State.SPLIT else _DETAILS.get(state, ""),
+        member_id="several" if member_id is None else _hex(member_id),
+        cluster_id=_hex(cluster_id),
+        version=".".join(map(str, version)),
+        is_leader=is_leader,
     )
 
 
