@@ -18,14 +18,14 @@ from tests.simulation.schedule import Schedule, outcome
 def main(seed, count, first):
     """Run the proxy's call drivers against a simulated etcd. Exits with 1 on any violation."""
     if seed is not None:
-        schedule = Schedule(seed).run()
+        schedule = Schedule(seed, traced=True).run()
         click.echo("\n".join([*schedule.trace, *schedule.violations]))
         raise SystemExit(bool(schedule.violations))
     start, seen, failed = time.monotonic(), Counter(), 0
     seeds = range(first, first + count)
     with ProcessPoolExecutor() as pool:
         for number, (violations, events) in zip(seeds, pool.map(outcome, seeds, chunksize=50), strict=True):
-            seen += events
+            seen.update(events)
             failed += bool(violations)
             for violation in violations:
                 click.echo(f"--seed {number}: {violation}")

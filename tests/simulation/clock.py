@@ -1,27 +1,93 @@
-"""An event loop whose clock jumps to the next timer."""
+"""An event loop whose clock jumps to the next timer.
+
+It has only what tasks, futures and timeouts need. asyncio's own loop spent more on its handles and its
+selector than the proxy did on its calls.
+"""
 
 import asyncio
-import selectors
+import itertools
+from functools import partial
+from heapq import heappop, heappush
 
 # Time passes on every turn, as it does on a real clock. With a clock that stands still between timers, code
 # that wakes a rounding error early and sleeps again for the rest would spin for ever.
 _TURN_SECONDS = 1e-6
 
 
-class _Jumping(selectors.SelectSelector):
-    now = 1000.0
+class _Handle(list):
+    """[when, order, callback, arguments]: as a list, it is built and compared without running Python code."""
 
-    def select(self, timeout=None):
-        if timeout is None:
-            raise RuntimeError("deadlock: every task waits, and no timer is set")
-        self.now += timeout + _TURN_SECONDS
-        return []
+    __slots__ = ()
+
+    def cancel(self):
+        self[2] = self[3] = None
 
 
-class VirtualLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self._clock = _Jumping()
-        super().__init__(self._clock)
+class VirtualLoop(asyncio.AbstractEventLoop):
+    """Callbacks run in asyncio's order, but all in one `contextvars` context."""
+
+    def __init__(self, on_error):
+        self.now = 1000.0
+        self._on_error = on_error
+        self._ready, self._timers = [], []
+        self._order = itertools.count()
+        # Each future costs a call of both, so neither is Python code. `bool()` is False.
+        self.create_future, self.get_debug = partial(asyncio.Future, loop=self), bool
+
+    def run_until_complete(self, coroutine):
+        asyncio._set_running_loop(self)
+        try:
+            task = self.create_task(coroutine)
+            self._turn_until(task.done)
+            return task.result()
+        finally:
+            asyncio._set_running_loop(None)
+
+    def close(self):
+        self._ready.clear()
+        self._timers.clear()
+
+    def _turn_until(self, done):
+        timers = self._timers
+        while not done():
+            ready, self._ready = self._ready, []
+            if not ready:
+                while timers and timers[0][2] is None:
+                    heappop(timers)
+                if not timers:
+                    raise RuntimeError("deadlock: every task waits, and no timer is set")
+                if timers[0][0] > self.now:
+                    self.now = timers[0][0]
+            now = self.now = self.now + _TURN_SECONDS
+            while timers and timers[0][0] <= now:
+                ready.append(heappop(timers))
+            for _, _, callback, arguments in ready:
+                if callback is not None:
+                    try:
+                        callback(*arguments)
+                    except Exception as error:
+                        self._on_error("a callback failed", error)
 
     def time(self):
-        return self._clock.now
+        return self.now
+
+    def call_soon(self, callback, *arguments, context=None):
+        handle = _Handle((0, 0, callback, arguments))
+        self._ready.append(handle)
+        return handle
+
+    def call_later(self, delay, callback, *arguments, context=None):
+        handle = _Handle((self.now + delay, next(self._order), callback, arguments))
+        heappush(self._timers, handle)
+        return handle
+
+    def call_at(self, when, callback, *arguments, context=None):
+        handle = _Handle((when, next(self._order), callback, arguments))
+        heappush(self._timers, handle)
+        return handle
+
+    def create_task(self, coroutine, **options):
+        return asyncio.Task(coroutine, loop=self, **options)
+
+    def call_exception_handler(self, context):
+        self._on_error(context["message"], context.get("exception"))

@@ -6,12 +6,15 @@ what etcd would tell it, which is often nothing.
 
 import asyncio
 from dataclasses import dataclass
+from functools import cache
 
+from etcd_retry_proxy._calls.connection import QUORUM_READ
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.store import Store, as_reply, as_txn, refusal, writes
 
 _CLUSTER_ID = 0xC1
+_IDS = (1, 2, 3)
 
 
 @dataclass(eq=False)
@@ -27,20 +30,18 @@ class Member:
     overloaded: bool = False
     closing: bool = False
     """It is shutting down, and takes no new connections."""
+    healthy: bool = True
+    """Neither dead, frozen nor isolated. `Etcd.changed` keeps it so."""
 
     def __repr__(self):
         return f"m{self.id}"
-
-    @property
-    def healthy(self):
-        return not (self.dead or self.frozen or self.isolated)
 
 
 class Etcd:
     def __init__(self, rng, log, on_write):
         self.rng, self.log, self.loop = rng, log, asyncio.get_running_loop()
         self.store = Store()
-        self.members = [Member(number) for number in (1, 2, 3)]
+        self.members = [Member(number) for number in _IDS]
         self.leader = rng.choice(self.members)
         self.term = 2
         self.handing_over = False
@@ -52,6 +53,7 @@ class Etcd:
         self._election_seconds = rng.choice([0.1, 0.1, 0.3, 1])
         # etcd's is 7 s. Shorter ones make timeouts meet the other faults, and cost fewer probes to wait for.
         self._request_seconds = rng.choice([0.5, 0.5, 1, 1, 2, 7])
+        self._quorum = True
         self._electing = False
         self._waiting = []
         self._leases_granted = 0
@@ -59,13 +61,16 @@ class Etcd:
     # Leadership
 
     def leads(self):
-        return self.leader and self.leader.healthy and sum(member.healthy for member in self.members) >= 2
+        return self.leader and self.leader.healthy and self._quorum
 
     def in_touch(self, member):
         return member.healthy and member.term == self.term and member.leader is self.leader and self.leads()
 
     def changed(self):
         """Call after any change to a member."""
+        for member in self.members:
+            member.healthy = not (member.dead or member.frozen or member.isolated)
+        self._quorum = sum(member.healthy for member in self.members) >= 2
         if self.leader and self.leader.dead:
             self.leader = None
         if not self.leads() and not self._electing:
@@ -80,7 +85,7 @@ class Etcd:
     def hand_to(self, member):
         self.leader, self.term = member, self.term + 1
         member.leader, member.term = member, self.term
-        self.log(f"{member} leads in term {self.term}")
+        self.log("{} leads in term {}", member, self.term)
         self.changed()
 
     def when(self, condition, action):
@@ -112,46 +117,52 @@ class Etcd:
     # Serving
 
     def serve(self, call):
-        """Handle a call that has reached a running member. `call.reply` takes a message or an error."""
+        """Handle a call that has reached a running member. `call.reply` takes bytes or an error."""
         member = call.member
         if ("hasleader", "true") in call.metadata and member.leader is None:
             call.reply(refusal(Code.UNAVAILABLE, "no leader"))
             return
         match call.method:
-            case "Status":
+            case "Status" | "MemberList" | "Watch":
+                if self.in_touch(member):
+                    member.revision = self.store.revision
                 leader = member.leader.id if member.leader else 0
-                self._answer(call, pb.StatusResponse(version="3.6.17", leader=leader, raft_term=member.term))
-            case "MemberList":
-                self._answer(call, pb.MemberListResponse(members=[pb.Member(id=m.id) for m in self.members]))
-            case "Watch":
-                self._answer(call, pb.WatchResponse(created=True, canceled=True))
+                call.reply(
+                    _header(member.id, member.term, member.revision)
+                    + _about(call.method, leader, member.term)
+                )
             case "LeaseGrant":
                 self._propose(call, self._grant)
             case "LeaseKeepAlive":
                 lease = pb.LeaseRequest.FromString(call.request).id
-                self._read(call, lambda: pb.LeaseResponse(id=lease, ttl=60 * (lease in self.store.leases)))
+                self._read(call, lambda: self._lease(lease))
+            case "Range" if call.request == QUORUM_READ:
+                self._read(call, bytes)  # It counts a key that nobody writes, so its reply is a bare header.
             case _:
                 txn = as_txn(call.method, call.request)
                 if writes(txn):
                     self._propose(call, lambda: self._write(call, txn))
                 else:
-                    self._read(call, lambda: as_reply(call.method, self.store.apply(txn)))
+                    self._read(call, lambda: as_reply(call.method, self.store.apply(txn)).SerializeToString())
 
     def _grant(self):
         self._leases_granted += 1
         self.store.leases.add(self._leases_granted)
-        return pb.LeaseResponse(id=self._leases_granted, ttl=60)
+        return self._lease(self._leases_granted)
+
+    def _lease(self, lease):
+        return pb.LeaseResponse(id=lease, ttl=60 * (lease in self.store.leases)).SerializeToString()
 
     def _write(self, call, txn):
         before = self.store.revision
         reply = self.store.apply(txn)
-        self.log(f"commit of {call}: succeeded={reply.succeeded}, revision {self.store.revision}")
+        self.log("commit of {}: succeeded={}, revision {}", call, reply.succeeded, self.store.revision)
         if reply.succeeded:
             self._on_write(call, before, self.store.revision)
         if self.full and call.tag:
             self.full = False
             raise refusal(Code.RESOURCE_EXHAUSTED, "mvcc: database space exceeded")
-        return as_reply(call.method, reply)
+        return as_reply(call.method, reply).SerializeToString()
 
     def _read(self, call, read):
         member, term = call.member, call.member.term
@@ -162,9 +173,11 @@ class Etcd:
             else:
                 call.reply(refusal(Code.UNAVAILABLE, "leader changed"))
 
-        if not self.in_touch(member):
+        if self.in_touch(member):
+            finish()
+        else:
             self._time_out(call)
-        self.when(lambda: self.in_touch(member), finish)
+            self.when(lambda: self.in_touch(member), finish)
 
     def _propose(self, call, write):
         member = call.member
@@ -194,24 +207,32 @@ class Etcd:
         self.when(lambda: member.leader is not None, propose)
 
     def _time_out(self, call):
-        self.loop.call_later(
-            self._request_seconds, call.reply, refusal(Code.UNAVAILABLE, "request timed out")
-        )
+        def expire():
+            if not call.result.done():
+                call.reply(refusal(Code.UNAVAILABLE, "request timed out"))
+
+        self.loop.call_later(self._request_seconds, expire)
 
     def _run(self, member, operation):
         try:
-            return self._stamp(operation(), member, self.store.revision)
+            body = operation()
         except RpcError as error:
             return error
+        return _header(member.id, member.term, self.store.revision) + body
 
-    def _answer(self, call, reply):
-        member = call.member
-        if self.in_touch(member):
-            member.revision = self.store.revision
-        call.reply(self._stamp(reply, member, member.revision))
 
-    def _stamp(self, reply, member, revision):
-        header = reply.header
-        header.cluster_id, header.member_id = _CLUSTER_ID, member.id
-        header.revision, header.raft_term = revision, member.term
-        return reply
+@cache
+def _header(member_id, term, revision):
+    """A reply's first field. Protobuf lets the others be appended."""
+    header = pb.Header(cluster_id=_CLUSTER_ID, member_id=member_id, revision=revision, raft_term=term)
+    return pb.Reply(header=header).SerializeToString()
+
+
+@cache
+def _about(method, leader_id, term):
+    """What a member says of itself, without asking the others."""
+    return {
+        "Status": pb.StatusResponse(version="3.6.17", leader=leader_id, raft_term=term),
+        "MemberList": pb.MemberListResponse(members=[pb.Member(id=number) for number in _IDS]),
+        "Watch": pb.WatchResponse(created=True, canceled=True),
+    }[method].SerializeToString()

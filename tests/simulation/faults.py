@@ -18,11 +18,11 @@ def _while(etcd):
 
 @contextlib.contextmanager
 def _being(etcd, member, state):
-    etcd.log(f"{member} is {state}")
+    etcd.log("{} is {}", member, state)
     setattr(member, state, True)
     etcd.changed()
     yield
-    etcd.log(f"{member} is no longer {state}")
+    etcd.log("{} is no longer {}", member, state)
     setattr(member, state, False)
     etcd.changed()
 

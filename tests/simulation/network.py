@@ -50,8 +50,8 @@ class Call:
     def __init__(self, link, path, request, metadata):
         self.link, self.member, self.request, self.metadata = link, link.member, request, metadata
         self.method = path.rpartition("/")[2]
-        self.tag = dict(metadata).get(TAG)
-        self.result = asyncio.get_running_loop().create_future()
+        self.tag = dict(metadata).get(TAG) if metadata else None
+        self.result = link.network.etcd.loop.create_future()
         self.trap = None
         self._answered = False
 
@@ -61,7 +61,10 @@ class Call:
     def arrive(self):
         """The member handles it even if the proxy has given it up: a cancellation can come too late."""
         etcd = self.link.network.etcd
-        etcd.when(lambda: not self.member.frozen, lambda: self.member.dead or etcd.serve(self))
+        if self.member.frozen:
+            etcd.when(lambda: not self.member.frozen, self.arrive)
+        elif not self.member.dead:
+            etcd.serve(self)
 
     def reply(self, result):
         if self._answered or self.result.done():
@@ -70,12 +73,17 @@ class Call:
         network = self.link.network
         if self.trap and self.trap.lose_reply:
             self.link.interrupt(self.trap)
-        else:
+        elif self.member.frozen:
             network.etcd.when(lambda: not self.member.frozen, lambda: network.travel(self._return, result))
+        else:
+            network.travel(self._return, result)
 
     def _return(self, result):
         if not self.link.silent:
             self.end(result)
+
+    def expire(self):
+        self.end(RpcError(_DEADLINE))
 
     def end(self, result):
         if self.result.done():
@@ -83,7 +91,7 @@ class Call:
         if isinstance(result, RpcError):
             self.result.set_exception(result)
         else:
-            self.result.set_result(result.SerializeToString())
+            self.result.set_result(result)
 
 
 class Link:
@@ -139,7 +147,7 @@ class Link:
             self._spring(call, network.traps.pop(0))
         else:
             network.travel(call.arrive)
-        timer = None if timeout is None else loop.call_later(timeout, lambda: call.end(RpcError(_DEADLINE)))
+        timer = None if timeout is None else loop.call_later(timeout, call.expire)
         self.calls.append(call)
         try:
             return await call.result
@@ -152,7 +160,7 @@ class Link:
 
     def _spring(self, call, trap):
         etcd = self.network.etcd
-        etcd.log(f"{trap} takes {call}")
+        etcd.log("{} takes {}", trap, call)
         call.trap = trap
         self.network.quiet_at = max(self.network.quiet_at, etcd.loop.time() + trap.delay)
         if trap.lose_reply:

@@ -72,7 +72,7 @@ def violation(operation, store):
     if revision != after or not operation.first_revision <= before <= after <= operation.last_revision:
         return f"false result: it was told revision {revision}, and applied at {applied}"
     expected, _ = store.evaluate(txn, before)
-    if operation.is_write and expected.succeeded != bool(applied):
+    if writes(txn) and expected.succeeded != bool(applied):
         return f"false result: its compare was {expected.succeeded} at {before}, and it applied at {applied}"
     expected = as_reply(operation.method, expected)
     if _without_headers(told) != expected:

@@ -1,8 +1,10 @@
 """One seed's run: the real call drivers, a few callers, a few faults, and then the oracle."""
 
 import asyncio
+import gc
 import random
 from collections import Counter
+from functools import cache
 
 from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
@@ -20,9 +22,21 @@ from tests.simulation.oracle import Operation, violation
 # The port is the member's number. Nothing is dialled.
 _ENDPOINTS = tuple(parse_endpoint(f"http://127.0.0.1:{number}") for number in (1, 2, 3))
 _KEYS = (b"/a", b"/b")
+_READ = pb.RangeRequest(key=b"/a", range_end=b"/c")
+_GET = pb.Op(range=_READ)
 _BUSY_SECONDS = 0.4
 _PATIENCE_SECONDS = 60
 _AMPLE_WINDOW_SECONDS = 30
+
+
+@cache
+def _settings(exactly_once, retry_window, max_held_calls):
+    return Settings(
+        endpoints=_ENDPOINTS,
+        exactly_once=exactly_once,
+        retry_window=retry_window,
+        max_held_calls=max_held_calls,
+    )
 
 
 class _OrderedSet(dict):
@@ -34,10 +48,10 @@ class _OrderedSet(dict):
 
 
 class Schedule:
-    """Odd seeds run with `--exactly-once`."""
+    """Odd seeds run with `--exactly-once`. Only a `traced` schedule writes down what happens in it."""
 
-    def __init__(self, seed):
-        self.seed = seed
+    def __init__(self, seed, *, traced=False):
+        self.seed, self._traced = seed, traced
         self.trace, self.violations = [], []
         self.seen = Counter()
         """How often each fault, retry and ending came up."""
@@ -45,29 +59,29 @@ class Schedule:
         self._operations = {}
 
     def run(self):
-        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-            runner.get_loop().set_exception_handler(
-                lambda _, context: self.violations.append(
-                    f"{context['message']}: {context.get('exception')!r}"
-                )
-            )
-            runner.run(self._main())
+        loop = self._loop = VirtualLoop(lambda what, error: self.violations.append(f"{what}: {error!r}"))
+        # A task's unread error is reported when the task is collected. So that the report replays, and names
+        # this seed, the collector runs just once: at the end, over the objects that this schedule made.
+        gc.disable()
+        try:
+            loop.run_until_complete(self._main())
+            loop.close()
+            del self._loop, self._proxy, self._listeners, self._network, self._etcd, self._operations
+            gc.collect(0)
+        finally:
+            gc.enable()
         return self
 
     async def _main(self):
         rng = self._rng
-        self._loop = asyncio.get_running_loop()
         self._started_at = self._loop.time()
         self._etcd = Etcd(rng, self._log, self._applied)
         self._etcd.store.apply(pb.TxnRequest(success=[pb.Op(put=pb.PutRequest(key=key)) for key in _KEYS]))
         self._network = Network(self._etcd, self._sent)
-        self._settings = Settings(
-            endpoints=_ENDPOINTS,
-            exactly_once=bool(self.seed % 2),
-            retry_window=rng.choice([_AMPLE_WINDOW_SECONDS] * 3 + [0.05, 0.3]),
-            max_held_calls=rng.choice([4096] * 7 + [2]),
-        )
-        self._log(repr(self._settings.model_dump(exclude_defaults=True, exclude={"endpoints"})))
+        window = rng.choice([_AMPLE_WINDOW_SECONDS] * 3 + [0.05, 0.3])
+        flags = bool(self.seed % 2), window, rng.choice([4096] * 7 + [2])
+        self._log("exactly_once={}, retry_window={}, max_held_calls={}", *flags)
+        self._settings = _settings(*flags)
         self._proxy = Proxy(self._settings, self._network.dial, self._emit, random.Random(self.seed))
         # A set of callbacks is called in the order of their memory addresses, which no seed could replay.
         self._listeners = self._proxy._context.pool.listeners = _OrderedSet()
@@ -90,12 +104,16 @@ class Schedule:
         running.cancel()
         await asyncio.wait([running])
         await asyncio.sleep(0.001)
-        self._expect_none("tasks after the end", asyncio.all_tasks() - {asyncio.current_task()})
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        self._expect_none("tasks after the end", sorted(task.get_coro().__qualname__ for task in tasks))
         self._expect_none("links after the end", [link for link in self._network.links if not link.closed])
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _strike(self, fault):
         await asyncio.sleep(self._rng.uniform(0, _BUSY_SECONDS))
-        self._log(f"fault: {fault.__name__}")
+        self._log("fault: {}", fault.__name__)
         self.seen[fault.__name__] += 1
         await fault(self._etcd, self._network)
 
@@ -110,25 +128,25 @@ class Schedule:
 
     def _request(self):
         rng, key = self._rng, self._rng.choice(_KEYS)
-        kv = self._etcd.store.history[-1].get(key)
-        put = pb.PutRequest(key=key, value=b"%d" % len(self._operations), prev_kv=rng.random() < 0.5)
-        delete = pb.DeleteRangeRequest(key=key, prev_kv=rng.random() < 0.5)
-        read = pb.RangeRequest(key=b"/a", range_end=b"/c")
+        kind = rng.choice(["read", "put", "delete", "update", "update", "remove", "put between reads"])
+        if kind == "read":
+            return "Range", _READ
+        if kind in ("delete", "remove"):
+            write = pb.Op(delete=pb.DeleteRangeRequest(key=key, prev_kv=rng.random() < 0.5))
+        else:
+            value = b"%d" % len(self._operations)
+            write = pb.Op(put=pb.PutRequest(key=key, value=value, prev_kv=rng.random() < 0.5))
+        if kind == "put":
+            return "Put", write.put
+        if kind == "delete":
+            return "DeleteRange", write.delete
+        if kind == "put between reads":
+            exists = pb.Compare(key=key, target=pb.Compare.VERSION, result=pb.Compare.GREATER, version=0)
+            return "Txn", pb.TxnRequest(compare=[exists], success=[_GET, write, _GET])
         # kube-apiserver's create if the key is absent, and its update or delete otherwise.
+        kv = self._etcd.store.history[-1].get(key)
         unchanged = pb.Compare(key=key, target=pb.Compare.MOD, mod_revision=kv.mod_revision if kv else 0)
-        exists = pb.Compare(key=key, target=pb.Compare.VERSION, result=pb.Compare.GREATER, version=0)
-        get = pb.Op(range=read)
-        return rng.choice(
-            [
-                ("Range", read),
-                ("Put", put),
-                ("DeleteRange", delete),
-                ("Txn", pb.TxnRequest(compare=[unchanged], success=[pb.Op(put=put)], failure=[get])),
-                ("Txn", pb.TxnRequest(compare=[unchanged], success=[pb.Op(put=put)], failure=[get])),
-                ("Txn", pb.TxnRequest(compare=[unchanged], success=[pb.Op(delete=delete)], failure=[get])),
-                ("Txn", pb.TxnRequest(compare=[exists], success=[get, pb.Op(put=put), get])),
-            ]
-        )
+        return "Txn", pb.TxnRequest(compare=[unchanged], success=[write], failure=[_GET])
 
     async def _call(self, method, request, patience=None):
         """After `patience` seconds the caller gives up, by its deadline or by cancelling."""
@@ -144,7 +162,7 @@ class Schedule:
             if rng.random() < 0.5:
                 # The news that a deadline has passed can be slow to come.
                 caller.deadline, cancel_at = cancel_at, cancel_at + rng.choice([0, 0.03, 0.3])
-        self._log(f"{tag}: {method} {' '.join(str(request).split())}")
+        self._log("{}: {} {}", tag, method, request)
         try:
             async with asyncio.timeout_at(cancel_at):
                 result = await self._proxy.unary_handler(f"/etcdserverpb.KV/{method}")(
@@ -157,7 +175,7 @@ class Schedule:
         if loop.time() < operation.over_at:
             operation.result, operation.over_at, operation.last_revision = result, loop.time(), store.revision
         ending = "gave up" if operation.result is None else getattr(result, "message", "answered")
-        self._log(f"{tag}: {ending}")
+        self._log("{}: {}", tag, ending)
         self.seen[ending] += 1
         return operation
 
@@ -188,7 +206,7 @@ class Schedule:
         provable = settings.exactly_once and not set(chosen) & set(faults.DESTROYING_PROOF)
         for operation in self._operations.values():
             wrong = violation(operation, self._etcd.store)
-            excused = operation.is_write and operation.unknown and not provable
+            excused = operation.unknown and operation.is_write and not provable
             if not wrong and ample and isinstance(operation.result, Failure) and not excused:
                 wrong = f"needless error: {operation.result.message!r}"
             if wrong:
@@ -200,7 +218,7 @@ class Schedule:
 
     def _sent(self, call):
         if call.tag:
-            self._log(f"sent: {call}")
+            self._log("sent: {}", call)
             self._operations[call.tag].sent_at.append(self._loop.time())
 
     def _applied(self, call, before, after):
@@ -213,7 +231,9 @@ class Schedule:
                 return
             case records.ViewChanged():
                 states = " ".join(endpoint.state for endpoint in record.endpoints)
-                self._log(f"proxy: {states}; leader {record.leader_id or 'none'}, writable={record.writable}")
+                self._log(
+                    "proxy: {}; leader {}, writable={}", states, record.leader_id or "none", record.writable
+                )
                 return
             case records.Retried():
                 self.seen[f"retry: {record.reason}"] += 1
@@ -221,10 +241,12 @@ class Schedule:
                 self.seen[f"doubt: {record.resolution}"] += 1
             case records.Restored() | records.Problem(what="internal error"):
                 self.violations.append(f"the proxy reported {record}")
-        self._log(f"proxy: {record}")
+        self._log("proxy: {}", record)
 
-    def _log(self, text):
-        self.trace.append(f"{self._loop.time() - self._started_at:8.4f}  {text}")
+    def _log(self, template, *values):
+        if self._traced:
+            text = " ".join(template.format(*values).split())
+            self.trace.append(f"{self._loop.time() - self._started_at:8.4f}  {text}")
 
 
 def outcome(seed):

@@ -1,7 +1,18 @@
 """etcd's key-value semantics, as far as the simulated calls and the proxy's receipts use them."""
 
+import itertools
+import operator
+
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+_ABSENT = pb.KeyValue()
+_RELATIONS = {
+    pb.Compare.EQUAL: operator.eq,
+    pb.Compare.NOT_EQUAL: operator.ne,
+    pb.Compare.GREATER: operator.gt,
+    pb.Compare.LESS: operator.lt,
+}
 
 
 def refusal(code, text):
@@ -27,7 +38,7 @@ def _only_part(method, op):
 
 
 def writes(txn):
-    return any(not op.HasField("range") for op in (*txn.success, *txn.failure))
+    return any(not op.HasField("range") for op in itertools.chain(txn.success, txn.failure))
 
 
 class Store:
@@ -59,18 +70,26 @@ class Store:
         reply = pb.TxnResponse(succeeded=all(_holds(compare, keys) for compare in txn.compare))
         for op in txn.success if reply.succeeded else txn.failure:
             result = reply.responses.add()
-            if op.HasField("range"):
-                result.range.CopyFrom(self._range(op.range, keys))
-            elif op.HasField("put"):
-                old = keys.get(op.put.key)
-                keys = keys | {op.put.key: self._put(op.put, old, revision + 1)}
-                result.put.CopyFrom(pb.PutResponse(prev_kv=old if op.put.prev_kv else None))
-            else:
-                gone = _select(op.delete, keys)
-                if gone:
-                    keys = {key: kv for key, kv in keys.items() if kv not in gone}
-                previous = gone if op.delete.prev_kv else []
-                result.delete.CopyFrom(pb.DeleteRangeResponse(deleted=len(gone), prev_kvs=previous))
+            match op.WhichOneof("kind"):
+                case "range":
+                    result.range.CopyFrom(self._range(op.range, keys))
+                case "put":
+                    put = op.put
+                    old = keys.get(put.key)
+                    keys = keys | {put.key: self._put(put, old, revision + 1)}
+                    result.put.SetInParent()
+                    if old and put.prev_kv:
+                        result.put.prev_kv.CopyFrom(old)
+                case "delete":
+                    gone = _select(op.delete, keys)
+                    if gone:
+                        keys = keys.copy()
+                    for kv in gone:
+                        del keys[kv.key]
+                    previous = gone if op.delete.prev_kv else []
+                    result.delete.CopyFrom(pb.DeleteRangeResponse(deleted=len(gone), prev_kvs=previous))
+                case kind:
+                    raise NotImplementedError(kind)
         return reply, keys
 
     def _range(self, read, keys):
@@ -97,17 +116,13 @@ class Store:
 
 
 def _select(span, keys):
-    if not span.range_end:
-        return [keys[span.key]] if span.key in keys else []
-    return [keys[key] for key in sorted(keys) if span.key <= key < span.range_end]
+    start, end = span.key, span.range_end
+    if not end:
+        return [keys[start]] if start in keys else []
+    return [keys[key] for key in sorted(keys) if start <= key < end]
 
 
 def _holds(compare, keys):
     field = compare.WhichOneof("operand")
-    actual, operand = getattr(keys.get(compare.key) or pb.KeyValue(), field), getattr(compare, field)
-    return {
-        pb.Compare.EQUAL: actual == operand,
-        pb.Compare.NOT_EQUAL: actual != operand,
-        pb.Compare.GREATER: actual > operand,
-        pb.Compare.LESS: actual < operand,
-    }[compare.result]
+    actual = getattr(keys.get(compare.key, _ABSENT), field)
+    return _RELATIONS[compare.result](actual, getattr(compare, field))

@@ -34,7 +34,7 @@ async def test_no_schedule_breaks_a_promise(pytestconfig):
 
 async def test_seed_replays_exactly_in_another_process(pytestconfig):
     def traces():
-        return [Schedule(seed).run().trace for seed in range(20)]
+        return [Schedule(seed, traced=True).run().trace for seed in range(20)]
 
     first = await asyncio.to_thread(traces)
     assert await asyncio.to_thread(traces) == first
