@@ -43,10 +43,6 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         finally:
             asyncio._set_running_loop(None)
 
-    def close(self):
-        self._ready.clear()
-        self._timers.clear()
-
     def _turn_until(self, done):
         timers = self._timers
         while not done():

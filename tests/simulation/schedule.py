@@ -59,13 +59,12 @@ class Schedule:
         self._operations = {}
 
     def run(self):
-        loop = self._loop = VirtualLoop(lambda what, error: self.violations.append(f"{what}: {error!r}"))
+        self._loop = VirtualLoop(lambda what, error: self.violations.append(f"{what}: {error!r}"))
         # A task's unread error is reported when the task is collected. So that the report replays, and names
         # this seed, the collector runs just once: at the end, over the objects that this schedule made.
         gc.disable()
         try:
-            loop.run_until_complete(self._main())
-            loop.close()
+            self._loop.run_until_complete(self._main())
             del self._loop, self._proxy, self._listeners, self._network, self._etcd, self._operations
             gc.collect(0)
         finally:
