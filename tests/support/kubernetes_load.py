@@ -8,14 +8,15 @@ from collections import Counter
 
 import aiohttp
 
-from etcd_retry_proxy._local.report import Report, Request
+from etcd_retry_proxy._local.load import Users
+from etcd_retry_proxy._local.report import Request
 
 # A pod template has a list to append to, and nothing acts on it.
 _OBJECTS = "/api/v1/namespaces/default/podtemplates"
 _APPEND = [{"op": "add", "path": "/template/spec/containers/0/args/-", "value": "patched"}]
 
 
-class KubernetesLoad:
+class KubernetesLoad(Users):
     """Each user loops: create, a JSON patch that appends, get, delete. No request is ever repeated.
 
         async with KubernetesLoad(api) as load:
@@ -28,26 +29,20 @@ class KubernetesLoad:
     """
 
     def __init__(self, api, users=8, pause=0.05):
-        self.report = Report()
-        self._api, self._users, self._pause = api, users, pause
+        super().__init__(users)
+        self._api, self._pause = api, pause
         self._run = secrets.token_hex(4)
-        self._stopping = False
         self._loops = [0] * users
         self._may_remain = set()
 
     async def __aenter__(self):
-        self._tasks = [asyncio.create_task(self._user(user)) for user in range(self._users)]
+        await super().__aenter__()
         await self.progress()
         return self
 
     async def __aexit__(self, failure, *_):
-        self._stopping = True
-        if failure:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks)
-        else:
-            await asyncio.gather(*self._tasks)
+        await super().__aexit__(failure)
+        if not failure:
             await self._check_what_remains()
 
     async def progress(self, timeout=90):

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
@@ -18,17 +19,12 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 _DEADLINE_SECONDS = 10
 
 
-class Load:
-    """Each user loops over a new key: create, update, get, delete. It runs inside `async with`.
+class Users(ABC):
+    """Runs `_user` once for each user inside `async with`. Leaving lets them finish; an error does not."""
 
-    Users are spread over `urls`, and move to the next when their connection breaks. They repeat no call, and
-    give a key up after an error. Nobody else touches their keys, so a failed compare is a wrong answer.
-    """
-
-    def __init__(self, urls: Sequence[str], users: int = 8, pause_seconds: float = 0.02) -> None:
+    def __init__(self, users: int) -> None:
         self.report = Report()
-        self._urls, self._users, self._pause_seconds = urls, users, pause_seconds
-        self._prefix = f"/load-{secrets.token_hex(4)}"
+        self._users = users
         self._stopping = False
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -44,6 +40,23 @@ class Load:
             await asyncio.wait(self._tasks)
         else:
             await asyncio.gather(*self._tasks)
+
+    @abstractmethod
+    async def _user(self, user: int) -> None:
+        """Work until `_stopping`."""
+
+
+class Load(Users):
+    """Each user loops over a new key: create, update, get, delete. It runs inside `async with`.
+
+    Users are spread over `urls`, and move to the next when their connection breaks. They repeat no call, and
+    give a key up after an error. Nobody else touches their keys, so a failed compare is a wrong answer.
+    """
+
+    def __init__(self, urls: Sequence[str], users: int = 8, pause_seconds: float = 0.02) -> None:
+        super().__init__(users)
+        self._urls, self._pause_seconds = urls, pause_seconds
+        self._prefix = f"/load-{secrets.token_hex(4)}"
 
     async def _user(self, user: int) -> None:
         keys = (f"{self._prefix}/{user}/{turn}".encode() for turn in itertools.count())
