@@ -20,7 +20,7 @@ from etcd_retry_proxy._local.relay import Relay
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import Authority, Etcd  # noqa: E402
+from tests.support import STEADY_LEADER, Authority, Etcd, acquainted  # noqa: E402
 from tests.support.kubernetes import Apiserver  # noqa: E402
 from tools import toolchain  # noqa: E402
 
@@ -57,7 +57,7 @@ async def cluster(make_cluster):
 @pytest.fixture(scope="session")
 async def shared_cluster():
     """Three members that all tests share. Keep to keys under `prefix`, and cause no fault but in a relay."""
-    async with Cluster(toolchain.path("etcd")) as shared:
+    async with Cluster(toolchain.path("etcd"), flags=STEADY_LEADER) as shared:
         yield shared
 
 
@@ -69,8 +69,16 @@ def prefix():
 
 @pytest.fixture
 def make_proxy(start):
-    """`await make_proxy(to, *flags, **options)`: a ready `Proxy` before a cluster, a relay or some URLs."""
-    return lambda to, *flags, **options: start(Proxy(getattr(to, "endpoints", to), *flags, **options))
+    """`await make_proxy(to, *flags, **options)`: a `Proxy` before a cluster, a relay or some URLs.
+
+    Unless `ready` is false, it is ready and has probed every endpoint.
+    """
+
+    async def make(to, *flags, ready=True, **options):
+        proxy = await start(Proxy(getattr(to, "endpoints", to), *flags, ready=ready, **options))
+        return await acquainted(proxy) if ready else proxy
+
+    return make
 
 
 @pytest.fixture

@@ -2,18 +2,27 @@
 
 from tests.support.certs import Authority, Identity
 from tests.support.etcd import Etcd, Stream, compare_mod, delete_op, get_op, prefix_end, put_op
+from tests.support.proxies import acquainted, during_an_election, exceeds, reaches
 from tests.support.running import eventually, run
 
+# For a cluster that must keep its leader: at the default of 1 s, a busy disk can start an election.
+STEADY_LEADER = ["--election-timeout=5000"]
+
 __all__ = [
+    "STEADY_LEADER",
     "Authority",
     "Etcd",
     "Identity",
     "Stream",
+    "acquainted",
     "compare_mod",
     "delete_op",
+    "during_an_election",
     "eventually",
+    "exceeds",
     "get_op",
     "prefix_end",
     "put_op",
+    "reaches",
     "run",
 ]

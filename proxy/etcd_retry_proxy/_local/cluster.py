@@ -94,7 +94,7 @@ class Cluster:
         """The member that leads and serves, waiting through an election."""
 
         async def leads(member: Member) -> bool:
-            status = await member.status()
+            status = await member.status(timeout=1)
             return status.leader == status.header.member_id and await member.serves()
 
         async def find() -> Member:

@@ -129,13 +129,13 @@ class Member:
     def thaw(self) -> None:
         self.process.thaw()
 
-    async def status(self, timeout: float = 1) -> pb.StatusResponse:
+    async def status(self, timeout: float = 10) -> pb.StatusResponse:
         return pb.StatusResponse.FromString(await self.call("Maintenance/Status", timeout=timeout))
 
     async def serves(self) -> bool:
         """Whether it answers a linearizable read now or, as a learner, knows a leader."""
         try:
-            status = await self.status()
+            status = await self.status(timeout=1)
             self.id = status.header.member_id
             if status.leader and not status.is_learner:
                 await self.call("KV/Range", pb.RangeRequest(key=b"health"), timeout=1)
