@@ -11,7 +11,7 @@ from etcd_retry_proxy._local.cluster import Cluster
 from etcd_retry_proxy._local.faults import strike
 from etcd_retry_proxy._local.process import Process
 from etcd_retry_proxy._local.proxy import Proxy
-from tests.support import eventually
+from tests.support import eventually, exceeds, reaches, run
 from tests.support.kubernetes import Apiserver
 from tests.support.kubernetes_load import KubernetesLoad
 from tools import toolchain
@@ -19,6 +19,8 @@ from tools import toolchain
 # How long after a fault the proxy may still send a write to its member: at once if the connection closes,
 # and 2 s by design if it goes silent. Half a second is added for the request's way to the proxy.
 DETECTED_WITHIN_SECONDS = {"kill": 0.5, "restart": 0.5, "freeze": 2.5}
+# The one error that the default mode lets through: a write in flight when its member died.
+UNKNOWN = "etcdserver: request timed out"
 
 
 class Stack(NamedTuple):
@@ -42,11 +44,29 @@ async def running(*proxy_flags):
 
 async def settled(stack):
     """Wait until the proxy is back to three members, as an operator would between two faults."""
+    await reaches(stack.proxy, "usable_members", 3)
 
-    async def all_usable():
-        return await stack.proxy.metric("usable_members") == 3
 
-    await eventually(all_usable)
+async def lead_with_the_watches(stack):
+    """Make the member that carries every watch the leader, and return it.
+
+    A stream stays on whichever member it last moved to, so only etcd can tell which that is.
+    """
+    cluster = stack.cluster
+
+    async def carrier():
+        await settled(stack)
+        carriers = [m for m in cluster.members if await m.metric("etcd_debugging_mvcc_watcher_total")]
+        if len(carriers) > 1:
+            # An election has scattered them. These move to the first of the other endpoints.
+            await strike(cluster, "restart", carriers[-1])
+        elif carriers == [await cluster.leader()]:
+            return carriers[0]
+        elif carriers:
+            await cluster.move_leader(carriers[0])
+        return None
+
+    return await eventually(carrier, 60)
 
 
 async def suffer(stack, load, *names):
@@ -127,9 +147,11 @@ class TestDefaultMode:
             listed = json.loads(await api.kubectl("get", "configmaps", "-l", "chart=sample", "-o", "json"))
             return [item["data"]["word"] for item in listed["items"]]
 
+        await settled(stack)
         absorbed = await proxy.metric("absorbed_total")
         async with KubernetesLoad(api) as load, moving_leader(cluster) as leaders, asyncio.timeout(120):
-            while len(leaders) < 24:
+            # Until a move has met a call, too.
+            while len(leaders) < 24 or await proxy.metric("absorbed_total") == absorbed:
                 await api.helm("install", "sample", tmp_path, "--set", "word=old")
                 assert await words() == ["old"] * 20
                 await api.helm("upgrade", "sample", tmp_path, "--set", "word=new")
@@ -139,7 +161,6 @@ class TestDefaultMode:
         print(load.report)
         assert not load.report.errors
         assert not load.report.wrong_answers
-        assert await proxy.metric("absorbed_total") > absorbed, "no move met a call"
 
     @pytest.mark.parametrize(("fault", "times"), [("kill", 3), ("freeze", 2), ("restart", 2)])
     async def test_losing_the_leader_fails_only_writes_already_on_their_way(self, stack, fault, times):
@@ -162,21 +183,21 @@ class TestDefaultMode:
     async def test_watches_caches_and_a_node_reboot_do_not_notice_faults(self, stack, tmp_path):
         cluster, proxy, api = stack
         await settled(stack)
-        resumes = await proxy.metric("stream_resumes_total")
         relists = await api.relists()
         node = await Node.create(api)
         async with ConfigMapWatch(api, tmp_path) as watch:
             reboot = asyncio.create_task(node.reboot_again_and_again())
             try:
                 for fault in ("kill", "freeze", "partition", "restart"):
-                    await settled(stack)
-                    # The first endpoint carries the watches. As the leader it takes the writes with it too.
-                    await cluster.move_leader(cluster.members[0])
-                    striking = asyncio.create_task(strike(cluster, fault))
+                    carrier = await lead_with_the_watches(stack)
+                    streams = await proxy.metric("open_streams", method="Watch/Watch")
+                    resumes = await proxy.metric("stream_resumes_total", method="Watch/Watch")
+                    striking = asyncio.create_task(strike(cluster, fault, carrier))
                     while not striking.done():
                         await watch.change()
                         await asyncio.wait([striking], timeout=0.1)
                     await striking
+                    await check_all_moved(proxy, fault, streams, resumes)
                     await watch.check_list_comes_from_cache()
             finally:
                 node.stopping = True
@@ -184,7 +205,15 @@ class TestDefaultMode:
             await watch.check_nothing_was_missed()
         assert reboots > 0
         assert await api.relists() == relists
-        assert await proxy.metric("stream_resumes_total") > resumes, "no fault met a watch"
+
+
+async def check_all_moved(proxy, fault, streams, resumes_before):
+    async def all_moved():
+        moved = await proxy.metric("stream_resumes_total", method="Watch/Watch") - resumes_before
+        assert moved >= streams > 0, f"the {fault} did not meet every watch"
+        return True
+
+    await eventually(all_moved)
 
 
 class ConfigMapWatch:
@@ -199,7 +228,11 @@ class ConfigMapWatch:
     async def __aenter__(self):
         body = {"metadata": {"name": "watched"}, "data": {"count": "0"}}
         assert (await self._api.request("POST", self._COLLECTION, body))[0] == 201
-        command = [toolchain.path("kubectl"), "get", "configmap", "watched", "--watch"]
+        # An earlier test's lists are not ours to judge.
+        self._fallbacks = _reads(await self._api.metrics(), fallback="true")
+        # Given a name instead, kubectl would skip a change made between its first line and its watch.
+        selector = "--field-selector=metadata.name=watched"
+        command = [toolchain.path("kubectl"), "get", "configmaps", selector, "--watch"]
         self._kubectl = Process([*command, r'-o=jsonpath={.data.count}{"\n"}'], self._log, self._api.env)
         await eventually(self._kubectl.output)
         return self
@@ -209,36 +242,41 @@ class ConfigMapWatch:
 
     async def change(self):
         self._count += 1
+        await self._write("PATCH", f"{self._COLLECTION}/watched", {"data": {"count": str(self._count)}})
 
-        # A write in flight when the leader dies may fail. Setting the same value again is harmless.
-        async def changed():
-            patch = {"data": {"count": str(self._count)}}
-            return (await self._api.request("PATCH", f"{self._COLLECTION}/watched", patch))[0] == 200
+    async def _write(self, *request):
+        """Make a write that does no harm if it applies twice."""
 
-        await eventually(changed)
+        async def answered():
+            status, reply = await self._api.request(*request)
+            return UNKNOWN not in str(reply) and (status, reply)
+
+        status, reply = await eventually(answered, 60)
+        assert status in (200, 201), reply
 
     async def check_list_comes_from_cache(self):
-        async def reads(**labels):
-            name = "apiserver_watch_cache_consistent_read_total"
-            return (await self._api.metrics()).sum(name, resource="configmaps", **labels)
-
         await self.change()
         # Another resource moves etcd's revision on, so only a progress reply can make the cache fresh.
         other = {"metadata": {"generateName": "other-"}}
-        assert (await self._api.request("POST", "/api/v1/namespaces/default/secrets", other))[0] == 201
-        before = await reads(success="true", fallback="false")
+        await self._write("POST", "/api/v1/namespaces/default/secrets", other)
+        before = _reads(await self._api.metrics(), success="true", fallback="false")
         status, listed = await self._api.request(
             "GET", f"{self._COLLECTION}?fieldSelector=metadata.name=watched"
         )
         assert status == 200, listed
         assert [item["data"]["count"] for item in listed["items"]] == [str(self._count)]
-        assert await reads(success="true", fallback="false") > before
-        assert await reads(fallback="true") == 0
+        metrics = await self._api.metrics()
+        assert _reads(metrics, success="true", fallback="false") > before
+        assert _reads(metrics, fallback="true") == self._fallbacks
 
     async def check_nothing_was_missed(self):
         await eventually(lambda: str(self._count) in self._kubectl.output().split())
         assert self._kubectl.output().split() == [str(count) for count in range(self._count + 1)]
         assert self._kubectl.running
+
+
+def _reads(metrics, **labels):
+    return metrics.sum("apiserver_watch_cache_consistent_read_total", resource="configmaps", **labels)
 
 
 class Node:
@@ -272,7 +310,7 @@ class Node:
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": holder}, "spec": spec}
         await self._kubectl("apply", "--validate=false", "--filename=-", input=json.dumps(pod))
 
-        # Without --overwrite, this fails if another holder has the lock.
+        # Without --overwrite, this fails if another holder has the lock, but not if this one has.
         await self._kubectl("annotate", "node", "worker", f"{self._LOCK}={holder}")
         await self._kubectl("cordon", "worker")
         await self._kubectl("drain", "worker", "--force", "--timeout=60s")
@@ -284,13 +322,15 @@ class Node:
         assert await self._state() == (None, False)
 
     async def _kubectl(self, *arguments, **options):
-        try:
-            await self._api.kubectl(*arguments, **options)
-        except AssertionError as failed:
-            # The one error that the default mode lets through: a write in flight when its member died.
-            if "etcdserver: request timed out" not in str(failed):
-                raise
-            await self._api.kubectl(*arguments, **options)
+        """Every step may be repeated. It is, but only while its outcome is unknown."""
+
+        async def answered():
+            done = await run(toolchain.path("kubectl"), *arguments, env=self._api.env, check=False, **options)
+            # The exit code does not tell: cordon and uncordon report a failed write and exit with 0.
+            return UNKNOWN not in done.stderr and done
+
+        done = await eventually(answered, 60)
+        assert done.returncode == 0, done
 
     async def _state(self):
         status, node = await self._api.request("GET", "/api/v1/nodes/worker")
@@ -315,4 +355,4 @@ async def test_exactly_once_gives_no_error_and_no_wrong_answer_under_any_fault(e
     print(load.report)
     assert not load.report.errors
     assert not load.report.wrong_answers
-    assert await stack.proxy.metric("unknown_writes_total") > 0, "no fault met a write"
+    await exceeds(stack.proxy, "unknown_writes_total", 0)  # Or no fault met a write.

@@ -3,6 +3,7 @@
 import asyncio
 
 from etcd_retry_proxy._local.faults import strike
+from tests.support import STEADY_LEADER
 from tests.support.kubernetes_load import KubernetesLoad
 
 DATABASE_MEGABYTES = 200
@@ -11,8 +12,9 @@ DATABASE_MEGABYTES = 200
 async def test_defragmenting_each_member_costs_no_more_than_directly(
     make_cluster, make_proxy, make_apiserver, connect
 ):
-    cluster = await make_cluster()
-    filler = await connect(await cluster.leader())
+    cluster = await make_cluster(flags=STEADY_LEADER)
+    # The proxy's worst case: reads go to one member and writes to another, so two of the three hold it up.
+    filler = await connect(await cluster.move_leader(cluster.members[1]))
     for batch in range(DATABASE_MEGABYTES // 4):
         await asyncio.gather(*(filler.put(f"/filler/{batch}/{n}", bytes(1 << 20)) for n in range(4)))
     proxy = await make_proxy(cluster)
@@ -29,10 +31,13 @@ async def test_defragmenting_each_member_costs_no_more_than_directly(
 
     # A fixed threshold would see no stall at all on a fast disk.
     threshold = min(fault.end - fault.start for fault in faults) / 2
-    stalls, direct_stalls = (len(load.report.stalls(threshold)) for load in (proxied, direct))
+    # Seconds, not a count: users who go on working can meet a busy disk often while the others wait once.
+    lost, direct_lost = (
+        sum(request.latency for request in load.report.stalls(threshold)) for load in (proxied, direct)
+    )
     print(f"proxied: {proxied.report}\ndirect: {direct.report}")
-    print(f"over {threshold:.1f} s: {stalls} proxied, {direct_stalls} direct")
+    print(f"in stalls over {threshold:.1f} s: {lost:.1f} s proxied, {direct_lost:.1f} s direct")
     assert not proxied.report.wrong_answers
     assert len(proxied.report.errors) <= len(direct.report.errors)
-    assert direct_stalls > 0, "defragmenting held up nobody"
-    assert stalls <= direct_stalls
+    assert direct_lost > 0, "defragmenting held up nobody"
+    assert lost <= direct_lost
