@@ -1,7 +1,7 @@
 import pytest
 
 from etcd_retry_proxy._local.proxy import Proxy
-from tests.support import Etcd
+from tests.support import Etcd, acquainted
 
 
 @pytest.fixture(scope="package")
@@ -9,7 +9,7 @@ async def shared_proxy(shared_cluster):
     # Nothing listens there, so a proxy that obeyed these would reach no member.
     unreachable = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), "http://127.0.0.1:1")
     async with Proxy(shared_cluster.endpoints, env=unreachable) as proxy:
-        yield proxy
+        yield await acquainted(proxy)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._local.ports import free_port
 from etcd_retry_proxy._transport import upstream
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import eventually
+from tests.support import eventually, reaches
 
 NO_LEADER = grpc.StatusCode.UNAVAILABLE, "etcdserver: no leader"
 TOO_MANY = grpc.StatusCode.RESOURCE_EXHAUSTED, "etcdserver: too many requests"
@@ -24,10 +24,7 @@ async def error_of(call):
 
 
 async def holds(proxy, count):
-    async def reached():
-        return await proxy.metric("held_calls") == count
-
-    await eventually(reached)
+    await reaches(proxy, "held_calls", count)
 
 
 @pytest.fixture
@@ -58,7 +55,7 @@ async def test_caller_that_gave_up_while_held_is_never_sent_later(relay, cut_off
     await patient
     assert sent.hits == 0
     assert [kv.key for kv in (await direct.get(prefix, prefix=True)).kvs] == [f"{prefix}patient".encode()]
-    assert await proxy.metric("absorbed_total", method="KV/Put", reason="no_leader") == 1
+    await reaches(proxy, "absorbed_total", 1, method="KV/Put", reason="no_leader")
 
 
 async def test_retry_window_bounds_only_calls_with_no_deadline_or_with_hasleader(relay, cut_off, prefix):
@@ -126,6 +123,7 @@ async def test_proxy_outlives_etcd_says_why_and_serves_once_there_is_a_quorum(
 
     # With no leader anywhere, what a member answers directly is still answered.
     await cluster.wait_healthy()
+    await reaches(proxy, "usable_members", 2)  # Or `no_leader` could be left from before the election.
     await (await cluster.leader()).kill()
     await eventually(lambda: proxy.metric("endpoint_state", state="no_leader"))
     assert (await client.kv("k", serializable=True)).value == b"w"

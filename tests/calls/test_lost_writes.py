@@ -97,10 +97,9 @@ async def test_slow_write_on_a_member_that_was_left_still_succeeds(relay, proxy,
 
 async def test_false_from_a_second_copy_waits_for_the_first(relay, proxy, client, direct, prefix):
     revision = (await direct.put(prefix, "old")).header.revision
+    await direct.put(prefix, "rival")
     trap = relay.blackhole_on(b"new!")
     txn = asyncio.create_task(client.txn([compare_mod(prefix, revision)], [put_op(prefix, b"new!")]))
-    await trap.sprung()
-    await direct.put(prefix, "rival")
     await eventually(lambda: trap.hits == 2)
     await client.put(prefix + "other")  # Follows the second copy on its connection.
     assert not txn.done()

@@ -10,7 +10,7 @@ from grpc import aio
 
 from etcd_retry_proxy._local.ports import free_port
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import Etcd, compare_mod, eventually, get_op, put_op
+from tests.support import Etcd, compare_mod, get_op, put_op
 from tests.support.etcd import encode
 
 
@@ -21,9 +21,23 @@ async def outcome(call):
         return error.code(), error.details()
 
 
-async def test_replies_and_errors_are_etcds_own(shared_cluster, client, direct, prefix, connect):
+@pytest.fixture
+async def grant(client):
+    """Grants leases that end with the test. Left to expire, they would move a later test's revision."""
+    leases = []
+
+    async def grant():
+        leases.append(await client.grant(60))
+        return leases[-1]
+
+    yield grant
+    for lease in leases:
+        await client.revoke(lease)
+
+
+async def test_replies_and_errors_are_etcds_own(shared_cluster, client, direct, prefix, connect, grant):
     key, leader = prefix.encode(), await connect(await shared_cluster.leader())
-    lease = await client.grant(60)
+    lease = await grant()
     written = await client.put(key, "v", lease=lease)
     future = written.header.revision + 10**6
     for member, method, request in [
@@ -111,26 +125,22 @@ async def test_client_that_pings_often_keeps_its_quiet_watch(shared_proxy, clien
 
 
 @pytest.mark.parametrize("ending", ["deadline", "cancel"])
-async def test_lock_waits_and_its_callers_end_reaches_etcd(client, direct, prefix, ending):
-    async def contenders():
-        return (await direct.get(prefix, prefix=True)).count
-
-    async def only_the_holder():
-        return await contenders() == 1
-
-    async def both():
-        return await contenders() == 2
-
+async def test_lock_waits_and_its_callers_end_reaches_etcd(client, direct, prefix, grant, ending):
     lock = "/v3lockpb.Lock/Lock"
-    await client.call(lock, encode(prefix + "lock", await client.grant(60)))
-    request = encode(prefix + "lock", await client.grant(60))
+    await client.call(lock, encode(prefix + "lock", await grant()))
+    # A poll could miss a contender that comes and goes.
+    contenders = direct.watch()
+    await contenders.create(prefix, prefix=True)
+    request = encode(prefix + "lock", await grant())
     rival = asyncio.create_task(client.call(lock, request, timeout=1.5 if ending == "deadline" else None))
-    await eventually(both)
+    (came,) = (await contenders.receive()).events
     if ending == "cancel":
         rival.cancel()
     else:
         assert (await outcome(rival))[0] is grpc.StatusCode.DEADLINE_EXCEEDED
-    await eventually(only_the_holder)
+    (went,) = (await contenders.receive()).events
+    assert (came.type, went.type, went.kv.key) == (pb.Event.PUT, pb.Event.DELETE, came.kv.key)
+    assert (await direct.get(prefix, prefix=True)).count == 1
 
 
 async def test_unknown_method_is_relayed_both_ways_with_its_token_and_deadline(

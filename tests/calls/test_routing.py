@@ -3,7 +3,7 @@
 import asyncio
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import eventually
+from tests.support import eventually, reaches
 from tools import toolchain
 
 
@@ -39,10 +39,6 @@ async def test_status_comes_from_the_member_with_the_lowest_version(make_cluster
     await cluster.wait_healthy()
     await cluster.move_leader(new)
     proxy = await make_proxy([new.url, old.url, other.url])
-
-    async def all_probed():
-        return await proxy.metric("usable_members") == 3
-
-    await eventually(all_probed)
+    await reaches(proxy, "usable_members", 3)
     status = await (await connect(proxy)).status()
     assert (status.leader, status.version[:4]) == (new.id, "3.5.")

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from etcd_retry_proxy._local.ports import HOST, free_port
 from etcd_retry_proxy._local.process import Process
 from etcd_retry_proxy._local.scrape import http_get
-from tests.support.running import eventually, run
+from tests.support import during_an_election, eventually, reaches, run
 from tools import toolchain
 
 REPOSITORY = Path(__file__).parents[2]
@@ -71,6 +71,8 @@ async def go_through_faults(cluster, relay, proxy, client):
         await client.put("key", "lost")
 
     relay.cut()
+    # A call that still tries members leaves the queue now and then, and the next would take its place.
+    await reaches(proxy, "usable_members", 0)
     held = asyncio.ensure_future(client.get("key"))
     await eventually(lambda: proxy.metric("held_calls"))
     with pytest.raises(AioRpcError, match="too many requests"):
@@ -78,10 +80,8 @@ async def go_through_faults(cluster, relay, proxy, client):
     relay.heal()
     await held
 
-    leader = await cluster.leader()
-    await leader.kill()
-    await eventually(lambda: proxy.metric("endpoint_state", endpoint=relay.url_of(leader.url), state="down"))
-    await watch.events_until((await client.put("key")).header.revision)
+    written = await during_an_election(cluster, proxy, lambda: client.put("key"))
+    await watch.events_until(written.header.revision)
 
 
 async def test_prometheus_answers_every_dashboard_query_and_the_manual_lists_every_metric(

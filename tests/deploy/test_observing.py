@@ -8,7 +8,7 @@ import pytest
 from grpc.aio import AioRpcError
 
 from etcd_retry_proxy._local.ports import HOST, free_port
-from tests.support.running import eventually, run
+from tests.support import during_an_election, eventually, reaches, run
 
 
 async def status(metrics_listen, *flags):
@@ -25,7 +25,7 @@ async def test_made_up_method_names_add_no_series(shared_cluster, make_proxy, co
             with pytest.raises(AioRpcError, match="UNIMPLEMENTED"):
                 await client.call(path)
 
-    assert await proxy.metric("calls_total", method="other", code="Unimplemented") == 40
+    await reaches(proxy, "calls_total", 40, method="other", code="Unimplemented")
     assert "Invented" not in (await proxy.metrics()).text
 
 
@@ -37,9 +37,11 @@ async def test_each_error_says_who_produced_it(shared_cluster, make_relay, make_
     with pytest.raises(AioRpcError, match="future revision"):
         await client.get("key", revision=1 << 60)
     relay.cut()
+    await reaches(proxy, "usable_members", 0)
     with pytest.raises(AioRpcError, match="no leader"):
         await client.get("key", timeout=None)
 
+    await reaches(proxy, "errors_total", 2)
     errors = (await proxy.metrics()).samples("etcd_retry_proxy_errors_total")
     assert {
         (e.labels["method"], e.labels["origin"], e.labels["reason"]): e.value for e in errors if e.value
@@ -59,9 +61,7 @@ async def test_a_failover_shows_in_the_json_log_and_in_status(make_cluster, make
     def logged(event):
         return [line for line in map(json.loads, proxy.logs().splitlines()) if line["event"] == event]
 
-    await old.kill()
-    await eventually(lambda: proxy.metric("endpoint_state", endpoint=old.url, state="down"))
-    await client.put("key")
+    await during_an_election(cluster, proxy, lambda: client.put("key"))
     new = await cluster.leader()
 
     [summary] = await eventually(lambda: logged("failover summary"))
@@ -76,6 +76,7 @@ async def test_a_failover_shows_in_the_json_log_and_in_status(make_cluster, make
     assert [state for state, _ in itertools.groupby(state for state, _ in changes)] == ["serving", "down"]
     assert len(set(changes)) == len(changes)
 
+    await reaches(proxy, "usable_members", 2)
     view = json.loads((await status(proxy.metrics_listen, "--json")).stdout)
     assert view["ready"]
     assert {row["endpoint"]: (row["state"], row["is_leader"]) for row in view["endpoints"]} == {

@@ -13,7 +13,7 @@ from etcd_retry_proxy._local.member import Tls
 from etcd_retry_proxy._ports import Pem
 from tests.deploy.kubelet import RunningPod
 from tests.deploy.node import Node, extra_args, flag_values, sidecar
-from tests.support.running import eventually, run
+from tests.support import during_an_election, eventually, exceeds, reaches, run
 from tools import toolchain
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -57,21 +57,18 @@ async def dry_run(static_pod, pod, namespace):
 
 
 async def test_kubectl_works_through_the_death_of_the_leader_that_was_the_only_endpoint(static_pod, etcd):
-    async def found_the_others():
-        return await static_pod.metric("usable_members") == 3
-
-    await eventually(found_the_others)
+    await reaches(static_pod, "usable_members", 3)
     leader = await etcd.move_leader(etcd.members[0])
     await static_pod.kubectl("create", "configmap", "before", "--from-literal=step=1")
     absorbed = await static_pod.metric("absorbed_total")
 
-    await leader.kill()
-    await static_pod.kubectl("create", "configmap", "during", "--from-literal=step=2")
+    create = ("create", "configmap", "during", "--from-literal=step=2")
+    await during_an_election(etcd, static_pod, lambda: static_pod.kubectl(*create))
     await static_pod.kubectl("patch", "configmap", "before", '--patch={"data": {"step": "3"}}')
 
     steps = await static_pod.kubectl("get", "configmap", "before", "during", "-o=jsonpath={..step}")
     assert steps.stdout == "3 2"
-    assert await static_pod.metric("absorbed_total") > absorbed
+    await exceeds(static_pod, "absorbed_total", absorbed)
     assert await static_pod.probe_sidecar() == 200
     leader.start()
     await etcd.wait_healthy()
@@ -119,10 +116,14 @@ async def test_the_hosted_pod_is_valid_under_the_restricted_security_standard(st
     await static_pod.kubectl("create", "namespace", "hosted")
     await static_pod.kubectl("label", "namespace", "hosted", "pod-security.kubernetes.io/enforce=restricted")
     pod = hosted_pod()
-
-    assert await dry_run(static_pod, pod, "hosted") == ""
     del sidecar(pod)["securityContext"]
-    assert "violates PodSecurity" in await dry_run(static_pod, pod, "hosted")
+
+    async def enforced():
+        return "violates PodSecurity" in await dry_run(static_pod, pod, "hosted")
+
+    # Admission reads the label from a cache. Until that has it, any pod would pass.
+    await eventually(enforced)
+    assert await dry_run(static_pod, hosted_pod(), "hosted") == ""
 
 
 async def test_the_scrape_config_finds_each_sidecar_and_not_the_apiserver(static_pod, node):

@@ -1,5 +1,6 @@
 """What kube-apiserver's users see when the proxy itself goes away."""
 
+from tests.support import exceeds
 from tests.support.kubernetes_load import KubernetesLoad
 
 
@@ -17,4 +18,4 @@ async def test_restarting_the_proxy_gives_no_wrong_answer_and_no_relist(
 
     assert not load.report.wrong_answers, load.report
     assert await api.relists() == relists
-    assert await proxy.metric("open_streams", method="Watch/Watch") > 0
+    await exceeds(proxy, "open_streams", 0, method="Watch/Watch")

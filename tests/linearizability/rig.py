@@ -9,6 +9,7 @@ from collections import Counter
 from etcd_retry_proxy._local.proxy import Proxy
 from etcd_retry_proxy._local.relay import Relay
 from tests.linearizability.history import recording
+from tests.support import eventually
 
 MODES = {"default": (), "exactly-once": ("--exactly-once",)}
 _PUT = re.compile(rb"(plain|guarded)-\d+-\d+")
@@ -66,6 +67,8 @@ class Rig:
         """Every fault of the link at least once, and then more until the round is over."""
         due = [*_LINK_FAULTS, kill_proxy] if proxy in self.mortal.values() else [*_LINK_FAULTS]
         random.shuffle(due)
+        await lose_write(proxy, relay)
+        self.faults[lose_write.__name__] += 1
         while due or not over.is_set():
             await asyncio.sleep(random.uniform(0.2, 0.8))
             fault = due.pop() if due else random.choice(_LINK_FAULTS)
@@ -114,6 +117,22 @@ async def lose_reply(proxy, relay):
 
 async def lose_request(proxy, relay):
     await relay.drop_request(_ANY_CALL).sprung(_PATIENCE_SECONDS)
+
+
+async def lose_write(proxy, relay):
+    """Go on until the proxy has had a write in doubt. The other faults may all meet reads."""
+    labels = {"resolution": "not_applied"} if "--exactly-once" in proxy.flags else {}
+    before, trap = await proxy.metric("unknown_writes_total", **labels), relay.drop_request(_PUT)
+
+    async def doubted():
+        nonlocal trap
+        if await proxy.metric("unknown_writes_total", **labels) > before:
+            return True
+        if trap.has_sprung:  # Its client may have given up before the proxy could settle it.
+            trap = relay.drop_request(_PUT)
+        return False
+
+    await eventually(doubted, _PATIENCE_SECONDS, interval=1)
 
 
 async def deliver_late(proxy, relay):

@@ -31,13 +31,14 @@ async def test_every_member_is_replaced_under_load(make_cluster, make_proxy, con
             await client.remove_member(old.id)
             cluster.members.remove(old)
             await wait_for_states(proxy, {seed.url: "down"} | serving(cluster.members))
+        await eventually(lambda: len(load.report.requests) > 100)
 
     report = load.report
-    assert len(report.requests) > 100
     assert not report.wrong_answers
     # A create that was with a leader at its removal is of unknown outcome, and says so.
     assert {(e.operation, e.error) for e in report.errors if not e.is_write} == set(), report
-    assert {error.error for error in report.errors} <= {"etcdserver: request timed out"}, report
+    # etcd's own timeout may go on with its guess at the cause.
+    assert {e.error.partition(",")[0] for e in report.errors} <= {"etcdserver: request timed out"}, report
     last = (await client.put("/load-end")).header.revision
     assert [event.kv.mod_revision for event in await watch.events_until(last)] == list(range(first, last + 1))
     assert await proxy.metric("restores_total") == 0

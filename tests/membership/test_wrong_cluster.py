@@ -37,7 +37,7 @@ async def test_foreign_endpoint_gets_no_call_and_is_named(
         replies += [await client.get(prefix, serializable=flag) for flag in (False, True)]
         assert {f"{reply.header.cluster_id:x}" for reply in replies} == {our_id}
         await eventually(lambda p=proxy: p.metric("endpoint_state", endpoint=relay.url, state="foreign"))
-        assert f"endpoint={relay.url} state=foreign" in proxy.logs()
+        await eventually(lambda p=proxy: f"endpoint={relay.url} state=foreign" in p.logs())
 
     for proxy, why in (undecided, "set --cluster-id"), (mixed, "more than one cluster"):
 

@@ -154,7 +154,8 @@ async def test_deleted_receipt_is_unknown_and_later_writes_get_new_slots(rig, pr
 @pytest.mark.parametrize("mark", [WRITE, SETTLE])
 async def test_another_attempt_s_mark_proves_nothing(rig, prefix, mark):
     async with rig.stranded(rig.client.put(prefix)) as call:
-        slot = max(await rig.slots(), key=lambda kv: kv.mod_revision)
+        written = (await rig.direct.kv(prefix)).mod_revision
+        (slot,) = (kv for kv in await rig.slots() if kv.mod_revision == written)
         await rig.direct.put(slot.key, mark + b"0" * 16, ignore_lease=True)
     await assert_unknown(call)
     assert (await rig.direct.kv(prefix)).version == 1
@@ -178,8 +179,12 @@ async def test_abandoned_write_is_not_sent_again_and_its_slot_is_not_reused(rig,
     frames = []
     late = rig.relay.delay_request(lambda frame: WRITE in frame and not frames.append(frame))
     settle = rig.relay.delay_request(SETTLE, cut=False)
-    ended = await rig.proxy.metric("calls_total")
-    call = asyncio.create_task(rig.client.put(prefix, timeout=1 if ending == "deadline" else 20))
+
+    async def abandoned():
+        return sum([await rig.proxy.metric("calls_total", code=c) for c in ("Canceled", "DeadlineExceeded")])
+
+    before = await abandoned()
+    call = asyncio.create_task(rig.client.put(prefix, timeout=2 if ending == "deadline" else 20))
     await settle.sprung()
     if ending == "cancel":
         call.cancel()
@@ -189,7 +194,7 @@ async def test_abandoned_write_is_not_sent_again_and_its_slot_is_not_reused(rig,
         assert caught.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
 
     async def call_ended():
-        return await rig.proxy.metric("calls_total") > ended
+        return await abandoned() > before
 
     async def slot_is_gone():
         return await rig.direct.kv(slot_of(frames[0])) is None

@@ -8,7 +8,7 @@ from grpc.aio import AioRpcError
 
 from etcd_retry_proxy._local.cluster import Cluster
 from etcd_retry_proxy._local.ports import HOST, free_port
-from tests.support import Etcd
+from tests.support import Etcd, during_an_election, exceeds
 from tests.support.running import eventually
 from tools import toolchain
 
@@ -110,11 +110,10 @@ async def test_two_users_keep_their_own_rights_across_a_failover(guarded, make_p
         assert tuple(await asyncio.gather(*map(outcome, calls))) == expected
 
     await check_rights()
-    await leader.kill()
-    await eventually(lambda: proxy.metric("endpoint_state", endpoint=leader.url, state="down"))
-    await check_rights()
+    absorbed = await proxy.metric("absorbed_total")
+    await during_an_election(guarded, proxy, check_rights)
 
-    assert await proxy.metric("absorbed_total") > 0
+    await exceeds(proxy, "absorbed_total", absorbed)
     events = await watch.events_until((await alice.put("/alice/key")).header.revision)
     assert [event.kv.version for event in events] == [1, 2, 3]
     assert not await may_watch(alice, "/bob/key")

@@ -11,7 +11,7 @@ from grpc.aio import AioRpcError
 from etcd_retry_proxy._local.ports import HOST, free_port
 from etcd_retry_proxy._local.scrape import http_get
 from tests.security.refusal import refusal
-from tests.support.running import eventually
+from tests.support import eventually, reaches
 
 # Python imports this at start-up. The handler runs on the event loop's thread, and stalls no other.
 STALL_ON_SIGUSR1 = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(600))"
@@ -57,7 +57,7 @@ async def test_readyz_stays_up_while_calls_are_held_and_fails_after_the_retry_wi
 
     assert "leader" in await eventually(not_ready)
     assert await hasty.metric("ready") == 0
-    assert await patient.metric("held_calls") == 1
+    await reaches(patient, "held_calls", 1)
     assert (await patient.get("/readyz"))[0] == 200
 
     relay.heal()
@@ -126,7 +126,7 @@ async def test_bad_settings_are_named(authority, tmp_path):
     one, other = authority.issue("one"), authority.issue("other")
     secure = (f"--endpoints=https://{HOST}:{free_port()}", f"--listen=unix://{tmp_path}/etcd.sock")
 
-    for cause, flags in {
+    cases = {
         "--retry-window": ["--retry-window=soon"],
         "--endpoints": ["--endpoints=ftp://127.0.0.1:1"],
         "--key": [*secure, f"--cert={one.cert}"],
@@ -134,5 +134,7 @@ async def test_bad_settings_are_named(authority, tmp_path):
         f"{tmp_path}/missing": [*secure, f"--cacert={tmp_path}/missing"],
         "--cert-file": [f"--listen=https://{HOST}:{free_port()}"],
         "--password-file": ["--user=root"],
-    }.items():
-        assert cause in await refusal(*flags)
+    }
+    lines = await asyncio.gather(*(refusal(*flags) for flags in cases.values()))
+    for cause, line in zip(cases, lines, strict=True):
+        assert cause in line

@@ -182,7 +182,7 @@ async def test_a_half_written_pair_is_logged_and_the_last_good_one_kept(
             )
 
         await eventually(noticed)
-        assert str(file) in proxy.logs()
+        await eventually(lambda file=file: str(file) in proxy.logs())
         await loaded(proxy, good)
         relay.reset()
         assert await is_served(proxy, caller)

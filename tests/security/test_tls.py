@@ -10,7 +10,7 @@ from grpc.aio import AioRpcError
 from etcd_retry_proxy._local.cluster import Cluster
 from etcd_retry_proxy._local.member import Tls
 from etcd_retry_proxy._ports import Pem
-from tests.support import Authority
+from tests.support import Authority, reaches
 from tests.support.running import eventually
 from tools import toolchain
 
@@ -49,18 +49,11 @@ async def secured(tmp_path_factory):
         yield Secured(cluster, authority)
 
 
-async def usable(proxy, count):
-    async def check():
-        return await proxy.metric("usable_members") == count
-
-    await eventually(check)
-
-
 async def test_each_member_is_checked_against_its_own_name(secured, make_proxy, connect):
     urls = [at(member, OWN_NAME[member.name]) for member in secured.cluster.members]
     proxy = await make_proxy(urls, *secured.authority.issue("proxy").client_flags, listen="unix")
     client = await connect(proxy)
-    await usable(proxy, 3)
+    await reaches(proxy, "usable_members", 3)
 
     for member, url in zip(secured.cluster.members, urls, strict=True):
         await secured.cluster.move_leader(member)
@@ -88,10 +81,7 @@ async def test_members_of_another_authority_are_not_used(secured, authority, mak
     flags = (f"--cacert={authority.cert}", f"--cert={identity.cert}", f"--key={identity.key}")
     proxy = await make_proxy(secured.cluster, *flags, "--retry-window=300ms", listen="unix", ready=False)
 
-    async def all_down():
-        return await proxy.metric("endpoint_state", state="down") == 3
-
-    await eventually(all_down)
+    await reaches(proxy, "endpoint_state", 3, state="down")
     with pytest.raises(AioRpcError) as refused:
         await (await connect(proxy)).get("key", timeout=None)
     assert refused.value.code() is grpc.StatusCode.UNAVAILABLE

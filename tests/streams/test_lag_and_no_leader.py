@@ -80,6 +80,7 @@ async def test_with_no_leader_only_streams_that_asked_for_one_end(make_cluster, 
     renewing = asyncio.create_task(patient_renewals.renew(lease))
     cluster.members[1].thaw()
     assert await renewing == 60
+    await cluster.wait_healthy()
     assert await patient.events_until((await client.put("key")).header.revision)
 
 

@@ -152,6 +152,9 @@ async def strike_in_turn(cluster, users):
     await users.flowing()
     member.start()
 
+    # A new leader starts each lease's time afresh, so none is part spent when the freeze begins.
+    await cluster.wait_healthy()
+    await cluster.move_leader()
     member = await carrier()
     member.freeze()
     await asyncio.gather(users.flowing(), asyncio.sleep(FREEZE_SECONDS))

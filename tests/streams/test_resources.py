@@ -3,7 +3,7 @@
 import asyncio
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import eventually
+from tests.support import eventually, reaches
 
 WATCHERS = "etcd_debugging_mvcc_watcher_total"
 SENT_BYTES = "etcd_network_client_grpc_sent_bytes_total"
@@ -18,7 +18,8 @@ async def levels(rig):
 
 
 async def at_rest(rig):
-    """The levels once earlier tests' streams have ended, and two readings agree."""
+    """The levels once earlier tests' streams have ended, at etcd too, and two readings agree."""
+    await reaches(rig.member, "etcd_debugging_mvcc_watch_stream_total", 0)
 
     async def steady():
         first = await levels(rig)
@@ -29,7 +30,10 @@ async def at_rest(rig):
 
 async def returns_to(rig, before):
     async def returned():
-        assert await levels(rig) == before
+        tasks, *others = await levels(rig)
+        # A probe in flight, or a link that was closing, may have added to the earlier count.
+        assert tasks <= before[0]
+        assert tuple(others) == before[1:]
         return True
 
     await eventually(returned)
@@ -87,14 +91,20 @@ async def test_ten_thousand_dropped_watches_leave_no_task_and_no_watcher(
     async def open_thousands(etcd, thousands):
         return await asyncio.gather(*(open_watches(etcd) for _ in range(40 * thousands)))
 
-    async def watchers():
-        return await rig.member.metric(WATCHERS) - before[2]
+    async def watchers_reach(count):
+        await reaches(rig.member, WATCHERS, before[2] + count)
+
+    creates = 0
+
+    def halfway(frame):
+        nonlocal creates
+        creates += frame.count(prefix.encode())
+        return creates > 1000
 
     # Opened during a fault, and dropped during the next.
-    opening = asyncio.create_task(open_thousands(client, 2))
-    await eventually(watchers, interval=0.01)
-    await rig.failover()
-    streams = await opening
+    trap = rig.relay.drop_request(halfway)
+    streams = await open_thousands(client, 2)
+    assert trap.has_sprung
     rig.relay.cut()
     for stream in streams:
         stream.cancel()
@@ -102,18 +112,18 @@ async def test_ten_thousand_dropped_watches_leave_no_task_and_no_watcher(
 
     # Cancelled one by one, on streams that stay open.
     streams = await open_thousands(client, 1)
-    assert await watchers() == 1000
+    await watchers_reach(1000)
     for stream in streams:
         for watch_id in range(25):
             await stream.cancel_watch(watch_id)
     for stream in streams:
         assert all([(await stream.receive()).canceled for _ in range(25)])
-    assert await watchers() == 0
+    await watchers_reach(0)
 
     # Dropped with their connection.
     leaving = await connect(rig.proxy)
     streams += await open_thousands(leaving, 7)
-    assert await watchers() == 7000
+    await watchers_reach(7000)
     await leaving.channel.close()
     await client.channel.close()
     await returns_to(rig, before)
