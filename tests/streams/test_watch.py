@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import eventually
+from tests.support import eventually, reaches
 
 PROGRESS_REQUEST = b"\0\0\0\0\2" + pb.WatchRequest(progress={}).SerializeToString()
 
@@ -189,18 +189,25 @@ async def test_a_compaction_just_past_the_last_event_loses_nothing(rig, client, 
         assert [(e.type, e.kv.mod_revision) for e in reply.events] == [(pb.Event.DELETE, revision)]
 
 
-async def test_a_catch_up_of_several_batches_survives_a_failover_midway(rig, client, direct, prefix):
+async def test_a_catch_up_of_several_batches_survives_a_failover_midway(rig, connect, direct, prefix):
     """etcd sends 1,000 revisions at a time, under a header that is far ahead of them."""
     first = await put(direct, prefix)
-    for _ in range(11):
-        await asyncio.gather(*(direct.put(prefix) for _ in range(100)))
-    stream = client.watch()
+    last = first + 2100
+    for _ in range(21):
+        await asyncio.gather(*(direct.put(prefix, bytes(500)) for _ in range(100)))
+    # The second batch does not fit this client's window, so the proxy cannot get to the third.
+    stream = (await connect(rig.proxy, options={"grpc.http2.bdp_probe": 0})).watch()
     await stream.create(prefix, start_revision=first)
     batch = await stream.receive()
-    rig.relay.reset()
-    assert batch.events[-1].kv.mod_revision < batch.header.revision == first + 1100
-    events = [*batch.events, *await stream.events_until(first + 1100)]
-    assert [event.kv.mod_revision for event in events] == list(range(first, first + 1101))
+    resumes = []
+    rig.relay.count(lambda frame: prefix.encode() in frame and resumes.append(frame[5:]))
+    rig.relay.cut()
+    await reaches(rig.proxy, "usable_members", 0)
+    rig.relay.heal()
+    assert batch.events[-1].kv.mod_revision < batch.header.revision == last
+    events = [*batch.events, *await stream.events_until(last)]
+    assert [event.kv.mod_revision for event in events] == list(range(first, last + 1))
+    assert first < pb.WatchRequest.FromString(resumes[0]).create.start_revision < last
 
 
 async def test_an_expired_token_ends_the_stream_and_never_leaves_it_silent(
