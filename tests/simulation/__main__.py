@@ -24,7 +24,7 @@ def main(seed, count, first):
     start, seen, failed = time.monotonic(), Counter(), 0
     seeds = range(first, first + count)
     with ProcessPoolExecutor() as pool:
-        for number, (violations, events) in zip(seeds, pool.map(outcome, seeds, chunksize=50), strict=True):
+        for number, (violations, events) in zip(seeds, pool.map(outcome, seeds, chunksize=20), strict=True):
             seen.update(events)
             failed += bool(violations)
             for violation in violations:

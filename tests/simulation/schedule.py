@@ -229,10 +229,10 @@ class Schedule:
             case records.CallEnded():
                 return
             case records.ViewChanged():
-                states = " ".join(endpoint.state for endpoint in record.endpoints)
-                self._log(
-                    "proxy: {}; leader {}, writable={}", states, record.leader_id or "none", record.writable
-                )
+                if self._traced:
+                    states = " ".join(endpoint.state for endpoint in record.endpoints)
+                    leader = record.leader_id or "none"
+                    self._log("proxy: {}; leader {}, writable={}", states, leader, record.writable)
                 return
             case records.Retried():
                 self.seen[f"retry: {record.reason}"] += 1

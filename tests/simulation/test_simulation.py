@@ -19,9 +19,9 @@ SIMULATE = (sys.executable, "-m", "tests.simulation")
 
 
 async def test_no_schedule_breaks_a_promise(pytestconfig):
-    output = (await run(*SIMULATE, "--count", 600, cwd=pytestconfig.rootpath)).stdout
+    output = (await run(*SIMULATE, "--count", 2000, cwd=pytestconfig.rootpath)).stdout
 
-    assert "600 schedules" in output
+    assert "2000 schedules" in output
     # Schedules that stopped reaching these would pass without proving anything.
     reached = {line.split(maxsplit=1)[1] for line in output.splitlines()}
     assert reached >= {
@@ -33,11 +33,14 @@ async def test_no_schedule_breaks_a_promise(pytestconfig):
 
 
 async def test_seed_replays_exactly_in_another_process(pytestconfig):
-    def traces():
-        return [Schedule(seed, traced=True).run().trace for seed in range(20)]
+    def schedules(**options):
+        return [Schedule(seed, **options).run() for seed in range(20)]
 
-    first = await asyncio.to_thread(traces)
-    assert await asyncio.to_thread(traces) == first
+    traced = await asyncio.to_thread(schedules, traced=True)
+    first = [schedule.trace for schedule in traced]
+    assert [schedule.trace for schedule in await asyncio.to_thread(schedules, traced=True)] == first
+    # The search runs without a trace, and the replay with one.
+    assert [s.seen for s in await asyncio.to_thread(schedules)] == [s.seen for s in traced]
 
     longest = max(first, key=len)
     replay = await run(*SIMULATE, "--seed", first.index(longest), cwd=pytestconfig.rootpath)
