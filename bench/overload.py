@@ -2,56 +2,52 @@
 
 import asyncio
 import time
+from collections import Counter, defaultdict
+from statistics import mean, median
 
 from bench.common import Front, loadgen, print_table
 from etcd_retry_proxy._local.cluster import Cluster
 from etcd_retry_proxy._local.proxy import Proxy
 from tools import toolchain
 
-SECONDS = 10
+SECONDS = 9
+ROUNDS = 3
 
 
 async def overload(cluster):
+    runs = defaultdict(list)
     async with Proxy(cluster.endpoints) as proxy:
-        process = Front(proxy.url, proxy.process.pid)
+        logged = len(proxy.logs())
 
-        async def rate_and_cost(load):
-            cpu = process.cpu_seconds()
-            figures = await loadgen(proxy.url, load, concurrency=64, connections=8, duration="3s")
-            return figures["rate"], (process.cpu_seconds() - cpu) / figures["calls"]
+        async def steady(load, seconds, **flags):
+            figures = await loadgen(proxy.url, load, connections=8, duration=f"{seconds}s", **flags)
+            # In the first seconds the queue fills, and nothing is refused yet.
+            return figures | {"rate": mean(figures["per_second"][seconds // 3 : seconds])}
 
-        (peak, read_cost), (_, refusal_cost) = await rate_and_cost("read"), await rate_and_cost("refused")
-        rows = []
-        for title, load, flags in (
-            ("600 in flight, kube-apiserver's default limit", "read", {"concurrency": 600}),
-            ("twice the peak rate, with no limit", "offer", {"rate": round(2 * peak)}),
-        ):
-            logged = len(proxy.logs())
-            figures = await loadgen(
-                proxy.url, load, connections=8, duration=f"{SECONDS}s", health=True, **flags
-            )
-            rows.append(
-                [
-                    title,
-                    f"{figures['rate'] / peak:.2f}",
-                    figures["errors"] or "none",
-                    f"{figures['p99']:.1f}",
-                    f"{figures['health']['calls']} of {4 * SECONDS}",
-                    proxy.logs()[logged:].count("endpoint state"),
-                    f"{process.peak_megabytes():.0f}",
-                ]
-            )
-    header = [
-        "Offered",
-        "Share of peak",
-        "Errors",
-        "p99 s",
-        "Health reads in 2 s",
-        "Members misjudged",
-        "Peak MB",
+        for _ in range(ROUNDS):
+            peak = (await steady("read", 3, concurrency=64))["rate"]
+            for title, load, flags in (
+                ("twice the peak rate, with no limit", "offer", {"rate": round(2 * peak)}),
+                ("600 in flight, kube-apiserver's default limit", "read", {"concurrency": 600}),
+            ):
+                figures = await steady(load, SECONDS, health=True, **flags)
+                runs[title].append(figures | {"peak": peak, "share": figures["rate"] / peak})
+        misjudged = proxy.logs()[logged:].count("endpoint state")
+        megabytes = Front(proxy.url, proxy.process.pid).peak_megabytes()
+    rows = [
+        [
+            title,
+            f"{median(f['peak'] for f in rounds):.0f}",
+            ", ".join(f"{f['share']:.2f}" for f in rounds),
+            dict(sum((Counter(f["errors"]) for f in rounds), Counter())) or "none",
+            f"{max(f['p99'] for f in rounds):.1f}",
+            f"{sum(f['health']['calls'] for f in rounds)} of {4 * SECONDS * ROUNDS}",
+            f"{max(f['health']['max'] for f in rounds):.2f}",
+        ]
+        for title, rounds in runs.items()
     ]
-    refusal = f"A refusal costs {refusal_cost / read_cost:.2f} of a read"
-    print_table(f"Overload for {SECONDS} s. Peak: {peak:.0f} reads/s. {refusal}", header, rows)
+    header = ["Offered", "Peak reads/s", "Share of peak", "Errors", "p99 s", "Health reads", "Slowest s"]
+    print_table(f"Overload. Members misjudged: {misjudged}. Peak memory: {megabytes:.0f} MB", header, rows)
 
 
 async def outage(cluster):

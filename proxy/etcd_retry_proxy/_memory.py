@@ -8,6 +8,7 @@ from typing import Final
 
 _TRIM_SECONDS: Final = 5.0
 _ROUNDS_PER_COLLECTION: Final = 12
+_YOUNG_OBJECTS: Final = 20_000
 _M_TRIM_THRESHOLD: Final = -1
 _M_MMAP_THRESHOLD: Final = -3
 _LIBC: Final = ctypes.CDLL(None)
@@ -23,8 +24,10 @@ def reuse_buffers() -> None:
 
 async def keep_tidy() -> None:
     reuse_buffers()
-    # What start-up made stays for good. Higher thresholds gain no speed, and keep refused requests in memory.
+    # What start-up made stays for good.
     gc.freeze()
+    # The default of 700 is less than the calls in flight hold, so each would be scanned again and again.
+    gc.set_threshold(_YOUNG_OBJECTS)
     for round_ in itertools.count(1):
         await asyncio.sleep(_TRIM_SECONDS)
         if round_ % _ROUNDS_PER_COLLECTION == 0:

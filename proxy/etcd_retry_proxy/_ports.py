@@ -3,9 +3,9 @@
 Every failure crosses this boundary as an `RpcError`.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.rpc import Metadata
@@ -40,9 +40,8 @@ class Link(Protocol):
     async def lost(self) -> None:
         """Return when the connection takes no new calls. Open ones may still finish."""
 
-    def unary(
-        self, path: str, request: bytes, metadata: Metadata, timeout: float | None
-    ) -> Coroutine[Any, Any, bytes]: ...
+    def unary(self, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> Awaitable[bytes]:
+        """The request may leave before this is awaited. Cancelling the wait cancels the call."""
 
     def stream(self, path: str, metadata: Metadata, timeout: float | None) -> UpstreamStream: ...
 
@@ -76,6 +75,9 @@ class Service(Protocol):
 
     def stream_handler(self, path: str) -> StreamHandler:
         """The handler of any other method: on the wire, every shape is a two-way stream."""
+
+    def refused_unread(self, path: str, calls: int) -> None:
+        """Count calls that the listener had no time for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ import uvloop
 from etcd_retry_proxy._calls.context import first_of
 from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.records import CallEnded, Record, ViewChanged
+from etcd_retry_proxy._core.records import CallEnded, Levels, Record, ViewChanged
 from etcd_retry_proxy._memory import keep_tidy
 from etcd_retry_proxy._telemetry.admin import serve_admin
 from etcd_retry_proxy._telemetry.logs import Logs, log
@@ -84,12 +84,16 @@ async def _serve(settings: Settings) -> None:
             version=version("etcd-retry-proxy"),
         )
 
+        def sample() -> Levels:
+            metrics.catch_up()
+            return proxy.levels()
+
         async with asyncio.TaskGroup() as group:
             background = [
                 group.create_task(job)
                 for job in (
                     proxy.run(),
-                    snapshot.beat(proxy.levels, metrics.loop_lag.observe),
+                    snapshot.beat(sample, metrics.loop_lag.observe),
                     keep_tidy(),
                     to_etcd.watch(),
                     to_clients.watch(),
@@ -99,7 +103,8 @@ async def _serve(settings: Settings) -> None:
             stop.clear()
             log.info("draining calls in flight; a second signal stops at once")
             listener.stop_accepting()
-            await first_of(proxy.drain(), stop.wait(), asyncio.sleep(settings.drain_timeout))
+            drained = proxy.drain(listener.has_waiting_calls)
+            await first_of(drained, stop.wait(), asyncio.sleep(settings.drain_timeout))
             await listener.close()
             await proxy.remove_slots()
             for task in background:

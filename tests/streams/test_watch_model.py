@@ -49,7 +49,7 @@ _KEEP_PART = "        self._fragments.append((response, raw))\n"
 PLANTED = {
     "resume from the header's revision": (
         "Reliable",
-        "watch.delivered = events[-1].kv.mod_revision",
+        "watch.delivered = last",
         "watch.delivered = part.header.revision",
     ),
     "resume from now": ("Reliable", _RESUME_AT, "0"),

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Final, Generic, TypeVar
+from typing import Final, Generic, TypeVar
 
 from etcd_retry_proxy._calls.connection import Connection
 from etcd_retry_proxy._calls.context import discard_task
@@ -18,7 +18,7 @@ from etcd_retry_proxy._core.records import BudgetExhausted, Resolution, Retried,
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, RpcError
 
 Reply = TypeVar("Reply")
-Send = Callable[[Connection, str, bytes, Metadata, float | None], Coroutine[Any, Any, Reply]]
+Send = Callable[[Connection, str, bytes, Metadata, float | None], Awaitable[Reply]]
 
 # A proposal that survived a change of leader is answered well within this.
 _NEW_TERM_SECONDS: Final = 1.0
@@ -27,13 +27,13 @@ _MAX_OPEN: Final = 4
 
 def send_unary(
     connection: Connection, path: str, request: bytes, metadata: Metadata, timeout: float | None
-) -> Coroutine[Any, Any, bytes]:
+) -> Awaitable[bytes]:
     return connection.calls.unary(path, request, metadata, timeout)
 
 
 @dataclass(slots=True)
 class _Attempt(Generic[Reply]):
-    task: asyncio.Task[Reply]
+    task: asyncio.Future[Reply]
     connection: Connection
     term: int
     to_leader: bool
@@ -181,7 +181,7 @@ class Attempts(Generic[Reply]):
             self._account_for_retry(self._last, connection, now)
         metadata = connection.metadata_for(flight.caller, needs_leader=self._plan.needs_leader)
         sending = self._send(connection, flight.method.path, self._request, metadata, flight.timeout(now))
-        task = context.loop.create_task(sending)
+        task = asyncio.ensure_future(sending)
         task.add_done_callback(flight.wake)
         self._last = _Attempt(task, connection, cluster.term, connection.member is cluster.leader, now)
         self._open.append(self._last)

@@ -57,7 +57,7 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
             discard_task(tasks.pop())
 
 
-def discard_task(task: asyncio.Task[Any]) -> None:
+def discard_task(task: asyncio.Future[Any]) -> None:
     """Cancel a task whose result, or error, is no longer of use."""
     if task.cancel():
         task.add_done_callback(discard_task)

@@ -1,9 +1,9 @@
 """Sends a write with a receipt, and settles it if its reply goes missing."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable
 from dataclasses import replace
-from typing import Any, Final
+from typing import Final
 
 from etcd_retry_proxy._calls.attempts import Attempts, forward
 from etcd_retry_proxy._calls.connection import Connection
@@ -58,13 +58,13 @@ async def _with_receipts(flight: Flight, write: Write, slots: Slots) -> bytes | 
 
 
 def _obstacle(flight: Flight, write: Write) -> Skip | None:
-    reports = [member.report for member in flight.context.pool.cluster.members]
-    if any(report.no_space for report in reports):
-        return Skip.NO_SPACE
-    may_have_auth = flight.context.settings.cert or has_token(flight.caller.metadata)
-    if may_have_auth and write.needs_rights_check:
-        checked = reports and all(
-            versions.has(report.version, versions.CHECKS_PUT_IN_TXN) for report in reports
+    members = flight.context.pool.cluster.members
+    for member in members:
+        if member.report.no_space:
+            return Skip.NO_SPACE
+    if write.needs_rights_check and (flight.context.settings.cert or has_token(flight.caller.metadata)):
+        checked = members and all(
+            versions.has(member.report.version, versions.CHECKS_PUT_IN_TXN) for member in members
         )
         return None if checked else Skip.RIGHTS_CHECK
     return None
@@ -72,7 +72,7 @@ def _obstacle(flight: Flight, write: Write) -> Skip | None:
 
 def _send_as_txn(
     connection: Connection, _path: str, request: bytes, metadata: Metadata, timeout: float | None
-) -> Coroutine[Any, Any, bytes]:
+) -> Awaitable[bytes]:
     return connection.calls.unary(methods.TRANSACTION.path, request, metadata, timeout)
 
 

@@ -12,7 +12,7 @@ from etcd_retry_proxy._core.rpc import Metadata, RpcError
 from etcd_retry_proxy._ports import Stream, UpstreamStream
 
 
-async def relay_server_stream(flight: Flight, plan: Plan, request: bytes, client: Stream) -> None:
+async def relay_server_stream(flight: Flight, client: Stream, plan: Plan, request: bytes) -> None:
     """Retry until the first message. Messages of two attempts cannot be joined."""
     opened: list[UpstreamStream] = []
     observing = flight.method is methods.OBSERVE

@@ -4,8 +4,9 @@ import asyncio
 import random
 import traceback
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Final
+from typing import Final, TypeVar
 
 from etcd_retry_proxy._calls import exactly_once, health, joins, one_way
 from etcd_retry_proxy._calls.attempts import forward
@@ -23,14 +24,13 @@ from etcd_retry_proxy._core.identity import Identity
 from etcd_retry_proxy._core.keepalive import KeepAliveState
 from etcd_retry_proxy._core.limits import HoldQueue, RetryBudget
 from etcd_retry_proxy._core.methods import Method, Plan, Safety, Shape
-from etcd_retry_proxy._core.records import CallEnded, Emit, Levels, Problem, Retried
-from etcd_retry_proxy._core.rpc import Code, Failure, Origin, RpcError
+from etcd_retry_proxy._core.records import CallEnded, Emit, Levels, Overloaded, Problem, Retried
+from etcd_retry_proxy._core.rpc import Failure, RpcError
 from etcd_retry_proxy._core.watch import WatchState
 from etcd_retry_proxy._ports import Caller, Dial, Stream, StreamHandler, UnaryHandler
 
-_NO_REQUEST: Final = Failure(
-    Code.INTERNAL, "etcd-retry-proxy: the call has no request", Origin.PROXY, reason="answer"
-)
+T = TypeVar("T")
+
 _DRAIN_POLL_SECONDS: Final = 0.02
 # A caller whose deadline passes cancels its call, a moment before our copy of the deadline does.
 _TIMER_ERROR_SECONDS: Final = 0.05
@@ -62,10 +62,10 @@ class Proxy:
         finally:
             await self._context.pool.close()
 
-    async def drain(self) -> None:
+    async def drain(self, more_to_come: Callable[[], bool] = lambda: False) -> None:
         """Return when no call is in flight but streams and waiting locks, which have no end to wait for."""
         self._draining = True
-        while self._open_calls:  # noqa: ASYNC110 - an event would cost every call something.
+        while self._open_calls or more_to_come():  # noqa: ASYNC110 - an event would cost every call something.
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def remove_slots(self) -> None:
@@ -97,6 +97,9 @@ class Proxy:
 
     def stream_handler(self, path: str) -> StreamHandler:
         return partial(self._stream, methods.method_at(path))
+
+    def refused_unread(self, path: str, calls: int) -> None:
+        self._context.emit(Overloaded(methods.method_at(path).name, calls))
 
     async def _unary(self, method: Method, caller: Caller, request: bytes) -> bytes:
         context = self._context
@@ -143,18 +146,9 @@ class Proxy:
             return health.check(request, ready=not self.not_ready)
         if method is methods.DEFRAGMENT:
             raise RpcError(outcomes.ADDRESS_A_MEMBER)
-        try:
-            return await forward(flight, plan, request)
-        except RpcError as error:
-            self._raise_unless_lagging(flight, plan, error)
-        return await forward(flight, methods.READ, methods.as_linearizable(method, request))
-
-    def _raise_unless_lagging(self, flight: Flight, plan: Plan, error: RpcError) -> None:
-        """A serializable read's "future revision" may be one that the client learnt from another member."""
-        if plan is not methods.LOCAL_READ or error.failure.message != outcomes.FUTURE_REVISION:
-            raise error
-        flight.troubled("future_revision", self._context.loop.time())
-        self._context.emit(Retried(flight.method.name, "future_revision", ""))
+        if plan is methods.LOCAL_READ:
+            return await _read_locally(flight, request, partial(forward, flight))
+        return await forward(flight, plan, request)
 
     async def _stream(self, method: Method, caller: Caller, client: Stream) -> None:
         flight = Flight(self._context, method, caller)
@@ -181,20 +175,16 @@ class Proxy:
     async def _server_stream(self, flight: Flight, client: Stream) -> None:
         method, request = flight.method, await client.receive()
         if request is None:
-            raise RpcError(_NO_REQUEST)
+            raise RpcError(outcomes.NO_REQUEST)
         if method is methods.HEALTH_WATCH:
             await health.watch(request, client, lambda: not self.not_ready)
         flight.size, plan = len(request), method.plan_for(request)
-        try:
-            await one_way.relay_server_stream(flight, plan, request, client)
-        except RpcError as error:
-            self._raise_unless_lagging(flight, plan, error)
-            await one_way.relay_server_stream(
-                flight, methods.READ, methods.as_linearizable(method, request), client
-            )
+        relay = partial(one_way.relay_server_stream, flight, client)
+        await (_read_locally(flight, request, relay) if plan is methods.LOCAL_READ else relay(plan, request))
 
     def _failure_of(self, error: BaseException, flight: Flight) -> Failure:
         if isinstance(error, RpcError):
+            error.__traceback__ = None  # A frame in it may hold the error, and that cycle the request.
             return error.failure
         if isinstance(error, Exception) and not isinstance(error, ConnectionError):
             # The exception's own text could quote a request.
@@ -205,3 +195,15 @@ class Proxy:
             return outcomes.BUG
         late = flight.abandoned(self._context.loop.time() + _TIMER_ERROR_SECONDS)
         return outcomes.DEADLINE_PASSED if late else outcomes.CALLER_GAVE_UP
+
+
+async def _read_locally(flight: Flight, request: bytes, send: Callable[[Plan, bytes], Awaitable[T]]) -> T:
+    """A serializable read's "future revision" may be one that the client learnt from another member."""
+    try:
+        return await send(methods.LOCAL_READ, request)
+    except RpcError as error:
+        if error.failure.message != outcomes.FUTURE_REVISION:
+            raise
+    flight.troubled("future_revision", flight.context.loop.time())
+    flight.context.emit(Retried(flight.method.name, "future_revision", ""))
+    return await send(methods.READ, methods.as_linearizable(flight.method, request))

@@ -72,14 +72,16 @@ class Slots:
             return self._free.pop()
         finally:
             self._waiting.pop(flight, None)
-            self._wake(1 if self._free else 0)
+            if self._waiting and self._free:
+                self._wake(1)
 
     def give_back(self, slot: Slot, revision: int | None) -> None:
         """`revision` is the slot's own now. It is None unless its write and all its settles have ended."""
         self._lent -= 1
         if revision is not None and slot.generation == self._generation:
             self._free.append(Slot(slot.key, revision, slot.generation))
-            self._wake(1)
+            if self._waiting:
+                self._wake(1)
         else:
             self._retired.append(slot.key)
             self._work.set()

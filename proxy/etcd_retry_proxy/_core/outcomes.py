@@ -165,6 +165,7 @@ def _ours(code: Code, message: str, reason: str) -> Failure:
 OUTCOME_UNKNOWN: Final = _ours(Code.UNAVAILABLE, TIMED_OUT, "unknown_outcome")
 NO_MEMBER: Final = _ours(Code.UNAVAILABLE, NO_LEADER, "no_leader")
 HOLD_FULL: Final = _ours(Code.RESOURCE_EXHAUSTED, TOO_MANY_REQUESTS, "shed")
+NO_REQUEST: Final = _ours(Code.INTERNAL, "etcd-retry-proxy: the call has no request", "answer")
 DEADLINE_PASSED: Final = _ours(Code.DEADLINE_EXCEEDED, "context deadline exceeded", "deadline")
 CALLER_GAVE_UP: Final = _ours(Code.CANCELLED, "context canceled", "caller_gave_up")
 REOPEN: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: the stream cannot be resumed; reopen it", "reopen")

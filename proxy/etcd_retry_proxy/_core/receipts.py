@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from itertools import pairwise
-from typing import Final
+from typing import Final, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -48,8 +48,7 @@ SKIP_BY_REFUSAL: Final = {
 """Refusals that the wrapping itself may have caused."""
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
+class Slot(NamedTuple):
     key: bytes
     revision: int
     generation: int
@@ -73,12 +72,13 @@ class Fence(Enum):
     """For a write that etcd has answered, and that therefore cannot apply later."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Write:
     """A client's Put, DeleteRange or Txn, as a flat Txn whose reply can be rebuilt."""
 
     method: methods.Method
     body: pb.TxnRequest
+    encoded: bytes
 
     @property
     def needs_rights_check(self) -> bool:
@@ -89,17 +89,19 @@ class Write:
 
     def wrap(self, slot: Slot, attempt_id: bytes) -> bytes:
         # Protobuf merges concatenated messages, which appends our ops last without copying the client's.
-        return self.body.SerializeToString() + _mark(slot, _DONE + attempt_id)
+        return self.encoded + _mark(slot, _DONE + attempt_id)
 
     def unwrap(self, raw: bytes, slot: Slot) -> tuple[bytes, int] | None:
         """The client's reply and the slot's revision after it; None if the slot had changed."""
         reply = pb.TxnResponse.FromString(raw)
-        if not reply.succeeded and [kv.mod_revision for kv in reply.responses[-1].range.kvs] != [
-            slot.revision
-        ]:
+        if reply.succeeded:
+            revision = reply.header.revision
+        elif [kv.mod_revision for kv in reply.responses[-1].range.kvs] == [slot.revision]:
+            revision = slot.revision
+        else:
             return None
         del reply.responses[-1]
-        return self._for_client(reply), reply.header.revision if reply.succeeded else slot.revision
+        return self._for_client(reply), revision
 
     def reads_to_rebuild(self, slot: Slot, revision: int) -> bytes | None:
         """A read-only Txn for all that the reply needs, given that the write applied at `revision`."""
@@ -178,41 +180,47 @@ def as_write(method: methods.Method, request: bytes, prefix: bytes) -> Write | S
             part.MergeFromString(request)
     except DecodeError:
         return Skip.UNKNOWN_FIELDS
-    return _obstacle(body, prefix) or Write(method, body)
+    write = Write(method, body, body.SerializeToString())
+    return _obstacle(write, prefix) or write
 
 
-def _obstacle(body: pb.TxnRequest, prefix: bytes) -> Skip | None:
-    compares, success_ops, failure_ops = body.compare[:], body.success[:], body.failure[:]
-    if max(len(compares), len(success_ops), len(failure_ops)) >= _MAX_OPS:
+def _obstacle(write: Write, prefix: bytes) -> Skip | None:
+    body = write.body
+    # Slices, because protobuf's own iterator is several times slower.
+    compares, success, failure = body.compare[:], body.success[:], body.failure[:]
+    if len(compares) >= _MAX_OPS or len(success) >= _MAX_OPS or len(failure) >= _MAX_OPS:
         return Skip.OP_LIMIT
-    success = [op.WhichOneof("kind") for op in success_ops]
-    failure = [op.WhichOneof("kind") for op in failure_ops]
-    if "txn" in success or "txn" in failure:
-        return Skip.NESTED_TXN
-    if failure.count("range") != len(failure):
-        return Skip.WRITING_FAILURE_BRANCH
     # A field of a later etcd could change the reply in a way that we cannot rebuild.
-    size = body.ByteSize()
     body.DiscardUnknownFields()
-    if None in success or body.ByteSize() != size:
+    unknown_fields = body.ByteSize() != len(write.encoded)
+
+    reads = [(compare.key, compare.range_end) for compare in compares]
+    writes: list[tuple[bytes, bytes]] = []
+    for op in failure:
+        kind = op.WhichOneof("kind")
+        if kind != "range":
+            return Skip.NESTED_TXN if kind == "txn" else Skip.WRITING_FAILURE_BRANCH
+        read = op.range
+        reads.append((read.key, read.range_end))
+    read_since_write = False
+    for op in success:
+        kind = op.WhichOneof("kind")
+        if kind == "range":
+            reads.append((op.range.key, op.range.range_end))
+            read_since_write = bool(writes)
+        elif kind == "txn" or kind is None:
+            return Skip.NESTED_TXN if kind else Skip.UNKNOWN_FIELDS
+        elif read_since_write:
+            return Skip.READ_BETWEEN_WRITES
+        else:
+            writes.append((op.put.key, b"") if kind == "put" else (op.delete.key, op.delete.range_end))
+
+    if unknown_fields:
         return Skip.UNKNOWN_FIELDS
-    writes = [index for index, kind in enumerate(success) if kind != "range"]
-    if writes and "range" in success[writes[0] : writes[-1]]:
-        return Skip.READ_BETWEEN_WRITES
-    spans = list(map(_span, success_ops + failure_ops, success + failure))
-    for key, end in spans + [(compare.key, compare.range_end) for compare in compares]:
-        if key.startswith(prefix) or txn.covers(key, end, prefix):
+    for key, end in reads + writes:
+        if key.startswith(prefix) or (end and txn.covers(key, end, prefix)):
             return Skip.COVERS_PREFIX
-    if len(writes) > 1 and _overlap(spans[index] for index in writes):
-        return Skip.OVERLAPPING_WRITES
-    return None
-
-
-def _span(op: pb.Op, kind: str | None) -> tuple[bytes, bytes]:
-    if kind == "put":
-        return op.put.key, b""
-    part = op.range if kind == "range" else op.delete
-    return part.key, part.range_end
+    return Skip.OVERLAPPING_WRITES if len(writes) > 1 and _overlap(writes) else None
 
 
 def _overlap(spans: Iterable[tuple[bytes, bytes]]) -> bool:

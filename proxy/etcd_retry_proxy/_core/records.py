@@ -40,6 +40,14 @@ class Shed:
 
 
 @dataclass(frozen=True, slots=True)
+class Overloaded:
+    """Calls that were refused unread. They come in bulk, and have no `CallEnded`."""
+
+    method: str
+    calls: int
+
+
+@dataclass(frozen=True, slots=True)
 class BudgetExhausted:
     method: str
 
@@ -114,6 +122,7 @@ Record = (
     CallEnded
     | Retried
     | Shed
+    | Overloaded
     | BudgetExhausted
     | WriteDoubted
     | ReceiptSkipped

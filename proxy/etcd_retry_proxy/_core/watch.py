@@ -269,10 +269,11 @@ class WatchState(StreamState):
         delivered = watch.delivered
         for part, part_raw in parts:
             events = part.events
-            if not events or events[-1].kv.mod_revision <= delivered:
+            count = len(events)
+            if not count or (last := events[-1].kv.mod_revision) <= delivered:
                 continue
-            watch.delivered = events[-1].kv.mod_revision
-            if events[0].kv.mod_revision > delivered and part.watch_id == watch.id:
+            watch.delivered = last
+            if (count == 1 or events[0].kv.mod_revision > delivered) and part.watch_id == watch.id:
                 self.to_client.append(part_raw)
             else:
                 del events[: sum(event.kv.mod_revision <= delivered for event in events)]

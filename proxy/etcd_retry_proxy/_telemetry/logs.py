@@ -95,6 +95,9 @@ class Logs:
                 )
             case r.Shed():
                 self._limited("warning", "hold queue is full; refusing calls", limit=record.limit)
+            case r.Overloaded():
+                self._tally["errors"] += record.calls
+                self._limited("warning", "calls come faster than the proxy can work; refusing some")
             case r.BudgetExhausted():
                 self._limited("warning", "retry budget is exhausted", method=record.method)
             case r.WriteDoubted():

@@ -30,6 +30,7 @@ _CODE_NAMES: Final = {code: code.name.title().replace("_", "") for code in Code}
     Code.OK: "OK",
     Code.CANCELLED: "Canceled",
 }
+_BULK: Final = 32
 _WRITES: Final = ("KV/Put", "KV/DeleteRange", "KV/Txn")
 
 
@@ -63,7 +64,7 @@ class Metrics:
         self._hold = histogram(
             "hold_seconds", "Time that a held call waited with no attempt open.", _CALL_BUCKETS
         )
-        self._shed = counter("shed", "Calls refused because the hold queue was full.", "reason")
+        self._shed = counter("shed", "Calls refused because too many were waiting.", "reason")
         self._exhausted = counter("retry_budget_exhausted", "Retries given up for want of budget.")
         self._unknown = counter(
             "unknown_writes", "Writes whose outcome was in doubt.", "method", "resolution"
@@ -87,15 +88,28 @@ class Metrics:
         build = Gauge(_PREFIX + "build_info", "The proxy's version.", ["version"], registry=registry)
         build.labels(version("etcd-retry-proxy")).set(1)
         self._leader_id = ""
+        self._ended: list[r.CallEnded] = []
 
         # `increase` misses the first event of a series that is born at 1, and alerts hang on these.
-        for limit in ("held_calls", "held_bytes"):
+        for limit in ("held_calls", "held_bytes", "overload"):
             self._shed.labels(limit)
         for method in _WRITES:
             for resolution in r.Resolution:
                 self._unknown.labels(method, resolution)
 
     def call_ended(self, call: r.CallEnded) -> None:
+        # Counting in bulk is cheaper, and keeps the work from standing between a reply and its caller.
+        self._ended.append(call)
+        if len(self._ended) >= _BULK:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Call on the event loop, before a scrape."""
+        ended, self._ended = self._ended, []
+        for call in ended:
+            self._count(call)
+
+    def _count(self, call: r.CallEnded) -> None:
         failure = call.failure
         self._calls(call.method, _CODE_NAMES[failure.code if failure else Code.OK]).inc()
         if call.seconds is not None:
@@ -116,6 +130,11 @@ class Metrics:
                 self._retries.labels(record.method, record.reason).inc()
             case r.Shed():
                 self._shed.labels(record.limit).inc()
+            case r.Overloaded(method, calls):
+                failure = outcomes.HOLD_FULL
+                self._shed.labels("overload").inc(calls)
+                self._calls(method, _CODE_NAMES[failure.code]).inc(calls)
+                self._errors.labels(method, failure.reason, failure.origin).inc(calls)
             case r.BudgetExhausted():
                 self._exhausted.inc()
             case r.WriteDoubted():

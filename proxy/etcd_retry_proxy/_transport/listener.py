@@ -1,4 +1,4 @@
-"""Serves a `Service` over grpc.aio. `RpcError` becomes a gRPC status here."""
+"""Serves a `Service` over gRPC: the addresses, who is calling, and streams."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,12 @@ from grpc import aio
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
-from etcd_retry_proxy._core.rpc import Failure, RpcError
-from etcd_retry_proxy._ports import Caller, Pem, Service, StreamHandler, UnaryHandler
+from etcd_retry_proxy._core.admission import CALLS_PER_TURN, Admission
+from etcd_retry_proxy._core.rpc import RpcError
+from etcd_retry_proxy._ports import Caller, Pem, Service
 from etcd_retry_proxy._transport import unix_socket
+from etcd_retry_proxy._transport.batches import Incoming, Server
+from etcd_retry_proxy._transport.unary import UnaryCalls
 from etcd_retry_proxy._transport.upstream import METADATA_LIMIT_BYTES
 
 _OPTIONS: Final = (
@@ -34,6 +37,8 @@ _OPTIONS: Final = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _STATUS_CODES: Final = {code.value[0]: code for code in grpc.StatusCode}
+# Calls must be accepted faster than they are started, or the excess would never be seen.
+_ACCEPTED_PER_TURN: Final = 8 * CALLS_PER_TURN
 _UNTIL_STOPPED_SECONDS: Final = 86_400.0
 
 
@@ -44,25 +49,30 @@ class Listener:
         self._claims = contextlib.ExitStack()
         self._stopping: asyncio.Task[None] | None = None
         options = (*_OPTIONS, ("grpc.max_receive_message_length", settings.max_request_bytes))
-        self._server = aio.server(handlers=[_Handlers(service, settings)], options=options)
+        self._admission: Admission[Incoming] = Admission(settings.max_held_calls)
+        callers = _Callers(settings)
+        unary = UnaryCalls(service, self._admission, callers.of)
+        streams = _Streams(service, callers, self._admission.streamed)
+        self._server = Server(options, streams, unary.handlers, unary.arrived, at_once=_ACCEPTED_PER_TURN)
 
     async def start(self) -> None:
         """Raises OSError, with a message for the user, if an address cannot be had."""
         for address in self._settings.listen:
             try:
                 self._bind(address)
-            except (OSError, RuntimeError) as error:
-                raise OSError(
-                    f"cannot listen on '{address}': {getattr(error, 'strerror', '') or error}"
-                ) from None
+            except OSError as error:
+                raise OSError(f"cannot listen on '{address}': {error.strerror or error}") from None
         await self._server.start()
 
+    def has_waiting_calls(self) -> bool:
+        return self._admission.waiting > 0
+
     def stop_accepting(self) -> None:
-        self._stopping = asyncio.create_task(self._server.stop(_UNTIL_STOPPED_SECONDS))
+        self._stopping = asyncio.create_task(self._server.shutdown(_UNTIL_STOPPED_SECONDS))
 
     async def close(self) -> None:
         """End what is still open with UNAVAILABLE: clients resume their streams, and repeat no write."""
-        await self._server.stop(None)
+        await self._server.shutdown(None)
         if self._stopping is not None:
             await self._stopping
         self._claims.close()
@@ -71,17 +81,14 @@ class Listener:
         if address.scheme == "unix":
             self._claims.enter_context(unix_socket.claim(Path(address.host)))
             with unix_socket.owner_only():
-                self._server.add_insecure_port(f"unix:{address.host}")
+                self._server.listen(f"unix:{address.host}")
             return
         # gRPC does not say why a bind fails, and is content if any one of a name's addresses is free.
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         with socket.socket(family) as trial:
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             trial.bind((address.host, address.port))
-        if address.scheme == "https":
-            self._server.add_secure_port(address.authority, self._credentials())
-        else:
-            self._server.add_insecure_port(address.authority)
+        self._server.listen(address.authority, self._credentials() if address.scheme == "https" else None)
 
     def _credentials(self) -> grpc.ServerCredentials:
         in_use = self._pem()
@@ -100,10 +107,8 @@ class Listener:
         return grpc.dynamic_ssl_server_credentials(configuration(in_use), fetch, in_use.ca is not None)
 
 
-class _Handlers(grpc.GenericRpcHandler):
-    def __init__(self, service: Service, settings: Settings) -> None:
-        self._service = service
-        self._unary: dict[str, Any] = {}
+class _Callers:
+    def __init__(self, settings: Settings) -> None:
         self._now = asyncio.get_running_loop().time
         self._allowed_names = {name.encode() for name in settings.allowed_cn}
         # With no certificate there is no identity to lend.
@@ -111,37 +116,7 @@ class _Handlers(grpc.GenericRpcHandler):
             address.scheme == "unix" for address in settings.listen
         )
 
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        path = handler_call_details.method
-        if handler := self._unary.get(path):
-            return handler
-        if unary := self._service.unary_handler(path):
-            return self._unary.setdefault(path, self._as_unary(unary))
-        return self._as_stream(self._service.stream_handler(path))
-
-    def _as_unary(self, handler: UnaryHandler) -> Any:
-        async def handle(request: bytes, context: Any) -> bytes:
-            try:
-                return await handler(self._caller(context), request)
-            except RpcError as error:
-                failure = error.failure
-            # Outside the `except`, so that the abort does not keep the request alive through a traceback.
-            del request
-            await _abort(context, failure)
-            raise AssertionError("abort returned")
-
-        return grpc.unary_unary_rpc_method_handler(handle)
-
-    def _as_stream(self, handler: StreamHandler) -> Any:
-        async def handle(_requests: object, context: Any) -> None:
-            try:
-                await handler(self._caller(context), _ClientStream(context))
-            except RpcError as error:
-                await _abort(context, error.failure)
-
-        return grpc.stream_stream_rpc_method_handler(handle)
-
-    def _caller(self, context: Any) -> Caller:
+    def of(self, context: Any) -> Caller:
         remaining = context.time_remaining()
         metadata = tuple([pair for pair in context.invocation_metadata() if pair[0] != "user-agent"])
         trusted = (
@@ -152,11 +127,32 @@ class _Handlers(grpc.GenericRpcHandler):
         return Caller(metadata, None if remaining is None else self._now() + remaining, trusted)
 
 
+class _Streams(grpc.GenericRpcHandler):
+    def __init__(self, service: Service, callers: _Callers, on_send: Callable[[], None]) -> None:
+        self._service = service
+        self._callers = callers
+        self._on_send = on_send
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        handler = self._service.stream_handler(handler_call_details.method)
+
+        async def handle(_requests: object, context: Any) -> None:
+            try:
+                await handler(self._callers.of(context), _ClientStream(context, self._on_send))
+            except RpcError as error:
+                failure = error.failure
+                await context.abort(_STATUS_CODES[failure.code], failure.message, failure.trailers)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+
 class _ClientStream:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, on_send: Callable[[], None]) -> None:
         self._context = context
+        self._on_send = on_send
 
     async def send(self, message: bytes) -> None:
+        self._on_send()
         try:
             await self._context.write(message)
         except aio.BaseError as error:
@@ -168,7 +164,3 @@ class _ClientStream:
         except aio.BaseError as error:
             raise ConnectionError from error
         return None if message is aio.EOF else message
-
-
-async def _abort(context: Any, failure: Failure) -> None:
-    await context.abort(_STATUS_CODES[failure.code], failure.message, failure.trailers)

@@ -13,6 +13,7 @@ from grpc import aio
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
 from etcd_retry_proxy._ports import Link, Pem, UpstreamStream
+from etcd_retry_proxy._transport.batches import Outgoing
 
 METADATA_LIMIT_BYTES: Final = 1 << 20
 
@@ -69,8 +70,7 @@ def dial(address: Address, pem: Pem | None = None) -> Link:
 class _Link:
     def __init__(self, channel: aio.Channel) -> None:
         self._channel = channel
-        self._unary_methods: dict[str, Any] = {}
-        self._open_calls = 0
+        self._open_calls: set[_Reply | _Stream] = set()
         self._drained = asyncio.Event()
         self._closing = False
 
@@ -88,27 +88,23 @@ class _Link:
         if self._connected():
             await self._channel.wait_for_state_change(_READY)
 
-    async def unary(self, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> bytes:
+    def unary(self, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> Awaitable[bytes]:
+        reply = _Reply()
         if not self._connected():
-            raise RpcError(_NOT_CONNECTED)
-        method = self._unary_methods.get(path)
-        if method is None:
-            method = self._unary_methods[path] = self._channel.unary_unary(path)
-        self._open_calls += 1
-        try:
-            reply: bytes = await method(request, metadata=metadata, timeout=timeout)
-        except (aio.AioRpcError, asyncio.CancelledError) as error:
-            raise _translate(error) from None
-        finally:
-            self._call_ended()
+            reply.set_exception(RpcError(_NOT_CONNECTED))
+            return reply
+        reply.call = Outgoing(self._channel, path, request, metadata, timeout, reply.end)
+        reply.link = self
+        self._open_calls.add(reply)
         return reply
 
     def stream(self, path: str, metadata: Metadata, timeout: float | None) -> UpstreamStream:
         if not self._connected():
             raise RpcError(_NOT_CONNECTED)
         call: Any = self._channel.stream_stream(path)(metadata=metadata, timeout=timeout)
-        self._open_calls += 1
-        return _Stream(call, self)
+        stream = _Stream(call, self)
+        self._open_calls.add(stream)
+        return stream
 
     async def close(self) -> None:
         self._closing = True
@@ -116,6 +112,10 @@ class _Link:
             if self._open_calls:
                 await self._drained.wait()
         finally:
+            # Closing the channel ends only the calls that grpc.aio knows of.
+            for call in list(self._open_calls):
+                if isinstance(call, _Reply):
+                    call.cut_short()
             await self._channel.close(None)
 
     def _connected(self) -> bool:
@@ -124,10 +124,34 @@ class _Link:
         # the server refused unread; `lost` fires all the same, and the reply's header is checked.
         return not self._closing and self._channel.get_state() is _READY
 
-    def _call_ended(self) -> None:
-        self._open_calls -= 1
+    def _call_ended(self, call: "_Reply | _Stream") -> None:
+        self._open_calls.discard(call)
         if self._closing and not self._open_calls:
             self._drained.set()
+
+
+class _Reply(asyncio.Future[bytes]):
+    """Cancelling it cancels its call at once."""
+
+    call: Outgoing
+    link: _Link
+
+    def end(self, result: bytes | Failure) -> None:
+        self.link._call_ended(self)
+        if isinstance(result, bytes):
+            self.set_result(result)
+        else:
+            self.set_exception(_error_of(result))
+
+    def cut_short(self) -> None:
+        self.call.cancel()
+        self.end(_CUT_SHORT)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not self.done():
+            self.call.cancel()
+            self.link._call_ended(self)
+        return super().cancel(msg)
 
 
 class _Stream:
@@ -180,7 +204,7 @@ class _Stream:
     def cancel(self) -> None:
         if self._link is not None:
             self._call.cancel()
-            self._link._call_ended()
+            self._link._call_ended(self)
             self._link = None
 
 
@@ -199,11 +223,16 @@ def _translate(error: aio.AioRpcError | asyncio.CancelledError) -> BaseException
         # grpcio also raises this when the call, not the task, was cancelled.
         task = asyncio.current_task()
         return error if task is not None and task.cancelling() else RpcError(_CUT_SHORT)
-    code, message = Code(error.code().value[0]), error.details() or ""
+    trailers: Any = error.trailing_metadata() or ()
+    return _error_of(Failure(Code(error.code().value[0]), error.details() or "", trailers=tuple(trailers)))
+
+
+def _error_of(status: Failure) -> RpcError:
+    """Tell gRPC's own statuses from the member's."""
+    code, message = status.code, status.message
     if code is Code.UNAVAILABLE and message.startswith(_NO_CONNECTION):
         return RpcError(Failure(code, message, Origin.PROXY, never_sent=True))
     broken = code in (Code.UNKNOWN, Code.INTERNAL) and message.startswith(_BROKEN_STREAM)
     if broken or (code is Code.UNAVAILABLE and not message.startswith("etcdserver: ")):
         return RpcError(Failure(Code.UNAVAILABLE, message, Origin.PROXY))
-    trailers: Any = error.trailing_metadata() or ()
-    return RpcError(Failure(code, message, trailers=tuple(trailers)))
+    return RpcError(status)

@@ -13,6 +13,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -29,15 +30,17 @@ const (
 
 var (
 	target      = flag.String("target", "", "HOST:PORT or unix:///PATH")
-	load        = flag.String("load", "read", "seed, read, write, list, watch, hold, refused, offer or flood")
+	load        = flag.String("load", "read", "seed, read, write, list, watch, hold, offer or flood")
 	concurrency = flag.Int("concurrency", 1, "calls in flight")
 	connections = flag.Int("connections", 1, "connections to spread calls and watches over")
 	watches     = flag.Int("watches", 0, "quiet watches to keep open, each on a stream of its own")
 	rate        = flag.Int("rate", 0, "calls a second, for offer and flood")
 	duration    = flag.Duration("duration", time.Second, "how long to run")
 	checkHealth = flag.Bool("health", false, "also read four times a second, as kube-apiserver's health check does")
+	watched     = flag.Bool("watched", false, "also watch the writes, and time how far behind the watch ends")
 	valueBytes  = flag.Int("value-bytes", 1000, "the size of the values read and written")
 	value       []byte
+	begun       time.Time
 	ctx         = context.Background()
 )
 
@@ -45,6 +48,8 @@ type tally struct {
 	sync.Mutex
 	latencies []time.Duration
 	errors    map[string]int
+	// Successes by the second in which they ended, so that a queue's filling and draining can be left out.
+	perSecond []int
 }
 
 func (t *tally) add(start time.Time, err error) {
@@ -53,6 +58,11 @@ func (t *tally) add(start time.Time, err error) {
 	defer t.Unlock()
 	if err == nil {
 		t.latencies = append(t.latencies, took)
+		second := int(time.Since(begun).Seconds())
+		for len(t.perSecond) <= second {
+			t.perSecond = append(t.perSecond, 0)
+		}
+		t.perSecond[second]++
 		return
 	}
 	if t.errors == nil {
@@ -70,7 +80,7 @@ func (t *tally) figures(elapsed time.Duration) map[string]any {
 		return t.latencies[int(q*float64(len(t.latencies)-1))].Seconds()
 	}
 	return map[string]any{
-		"calls": len(t.latencies), "seconds": elapsed.Seconds(), "errors": t.errors,
+		"calls": len(t.latencies), "seconds": elapsed.Seconds(), "errors": t.errors, "per_second": t.perSecond,
 		"p50": quantile(0.5), "p99": quantile(0.99), "max": quantile(1),
 	}
 }
@@ -128,9 +138,10 @@ func updater(kv pb.KVClient, name string) func() error {
 	}
 }
 
-func watch(conn *grpc.ClientConn, key string) pb.Watch_WatchClient {
+func watch(conn *grpc.ClientConn, key, end string) pb.Watch_WatchClient {
 	stream := must(pb.NewWatchClient(conn).Watch(ctx))
-	create := &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(key), PrevKv: true}}
+	request := &pb.WatchCreateRequest{Key: []byte(key), RangeEnd: []byte(end), PrevKv: true}
+	create := &pb.WatchRequest_CreateRequest{CreateRequest: request}
 	must(0, stream.Send(&pb.WatchRequest{RequestUnion: create}))
 	expect(must(stream.Recv()).Created, "a watch's creation")
 	return stream
@@ -140,7 +151,7 @@ func watch(conn *grpc.ClientConn, key string) pb.Watch_WatchClient {
 func deliver(conn *grpc.ClientConn, results *tally) func() error {
 	var streams []pb.Watch_WatchClient
 	for range watchers {
-		streams = append(streams, watch(conn, "/bench/watch"))
+		streams = append(streams, watch(conn, "/bench/watch", ""))
 	}
 	return func() error {
 		start := time.Now()
@@ -151,6 +162,27 @@ func deliver(conn *grpc.ClientConn, results *tally) func() error {
 			results.add(start, nil)
 		}
 		return nil
+	}
+}
+
+// follow watches all that the writers write, as kube-apiserver's cache does. It returns a function that waits
+// for the last write's event.
+func follow(conn *grpc.ClientConn) func() {
+	stream := watch(conn, "/bench/write/", "/bench/write0")
+	var seen atomic.Int64
+	go func() {
+		for {
+			for _, event := range must(stream.Recv()).Events {
+				last := seen.Swap(event.Kv.ModRevision)
+				expect(last == 0 || event.Kv.ModRevision == last+1, "the order of events")
+			}
+		}
+	}()
+	return func() {
+		last := must(pb.NewKVClient(conn).Put(ctx, &pb.PutRequest{Key: []byte("/bench/write/last")}))
+		for seen.Load() < last.Header.Revision {
+			time.Sleep(time.Millisecond)
+		}
 	}
 }
 
@@ -174,14 +206,14 @@ func main() {
 	}
 	kv := func(n int) pb.KVClient { return pb.NewKVClient(conns[n%len(conns)]) }
 	for n := range *watches {
-		watch(conns[n%len(conns)], fmt.Sprint("/bench/quiet/", n))
+		watch(conns[n%len(conns)], fmt.Sprint("/bench/quiet/", n), "")
 	}
 
 	var results, health tally
 	var workers []func()
 	untilTimeIsUp := func(call func() error, results *tally) {
 		workers = append(workers, func() {
-			for begun := time.Now(); time.Since(begun) < *duration; {
+			for time.Since(begun) < *duration {
 				start := time.Now()
 				results.add(start, call())
 			}
@@ -206,13 +238,6 @@ func main() {
 		case "hold":
 			fmt.Println("holding")
 			must(io.ReadAll(os.Stdin))
-		case "refused":
-			// The proxy refuses this method at once, which is the least that any refusal can cost.
-			untilTimeIsUp(func() error {
-				_, err := pb.NewMaintenanceClient(conns[n%len(conns)]).Defragment(ctx, &pb.DefragmentRequest{})
-				expect(err != nil, "a refusal")
-				return nil
-			}, &results)
 		case "offer":
 			workers = append(workers, func() {
 				atRate(*rate, &results, func(n int) error { return read(kv(n), time.Minute) })
@@ -239,13 +264,21 @@ func main() {
 		})
 	}
 
-	start := time.Now()
+	catchUp := func() {}
+	if *watched {
+		catchUp = follow(conns[0])
+	}
+
+	begun = time.Now()
 	var running sync.WaitGroup
 	for _, worker := range workers {
 		running.Go(worker)
 	}
 	running.Wait()
-	figures := results.figures(time.Since(start))
-	figures["health"] = health.figures(time.Since(start))
+	figures := results.figures(time.Since(begun))
+	figures["health"] = health.figures(time.Since(begun))
+	ended := time.Now()
+	catchUp()
+	figures["lag"] = time.Since(ended).Seconds()
 	must(0, json.NewEncoder(os.Stdout).Encode(figures))
 }

@@ -1,0 +1,173 @@
+"""What the transport assumes of grpcio's batch layer. These run in one process, to see both ends."""
+
+import asyncio
+import gc
+import random
+import socket
+
+import grpc
+import pytest
+from grpc import aio
+
+from etcd_retry_proxy._calls.service import Proxy
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.address import parse_endpoint
+from etcd_retry_proxy._core.admission import CALLS_PER_TURN, Admission
+from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
+from etcd_retry_proxy._local.ports import HOST, free_port
+from etcd_retry_proxy._ports import Caller
+from etcd_retry_proxy._transport.batches import Incoming
+from etcd_retry_proxy._transport.listener import Listener
+from etcd_retry_proxy._transport.upstream import dial
+from tests.support import eventually
+
+PUT = "/etcdserverpb.KV/Put"
+REFUSAL = Failure(Code.NOT_FOUND, "etcdserver: ünknown", trailers=(("why-bin", b"\0\xff"),))
+
+
+class Echo:
+    def __init__(self):
+        self.seen, self.cancelled = [], []
+
+    def unary_handler(self, path):
+        return self._handle if path == PUT else None
+
+    def stream_handler(self, path):
+        async def end_at_once(caller, stream):
+            pass
+
+        return end_at_once
+
+    async def _handle(self, caller, request):
+        self.seen.append(request)
+        if request == b"refuse":
+            raise RpcError(REFUSAL)
+        if request == b"crash":
+            raise ValueError
+        if request == b"hang":
+            try:
+                await asyncio.Future()
+            finally:
+                self.cancelled.append(request)
+        return request
+
+
+class Served:
+    def __init__(self, make_service, **settings):
+        self.address = parse_endpoint(f"http://{HOST}:{free_port()}")
+        # The endpoint is never dialled.
+        settings = Settings(endpoints=(parse_endpoint(f"{HOST}:1"),), listen=(self.address,), **settings)
+        self.service = make_service(settings)
+        self.listener = Listener(self.service, settings, pem=None)
+        self.link = dial(self.address)
+
+    async def __aenter__(self):
+        await self.listener.start()
+        await self.link.connect(20)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.listener.close()
+        await self.link.close()
+
+    def put(self, request):
+        return self.link.unary(PUT, request, (), 20)
+
+    async def catch_up(self):
+        """Return once the server has read all that was sent on the connection."""
+        stream = self.link.stream("/any/stream", (), 20)
+        await stream.receive()
+        stream.cancel()
+
+
+@pytest.fixture
+async def echo(start):
+    return await start(Served(lambda _: Echo()))
+
+
+async def failure_of(call):
+    try:
+        await call
+    except RpcError as error:
+        return error.failure
+    pytest.fail("the call succeeded")
+
+
+async def test_empty_messages_and_statuses_pass_whole(echo):
+    assert await echo.put(b"") == b""
+    assert await failure_of(echo.put(b"refuse")) == REFUSAL
+
+
+async def test_no_caller_hangs_on_a_crash_or_for_want_of_a_request(echo, connect):
+    assert (await failure_of(echo.put(b"crash"))).code is Code.INTERNAL
+    client = await connect(str(echo.address))
+    with pytest.raises(aio.AioRpcError, match="has no request") as raised:
+        await client.channel.stream_unary(PUT)(iter(()), timeout=20)
+    assert raised.value.code() is grpc.StatusCode.INTERNAL
+
+
+async def test_cancelling_a_call_cancels_its_handler(echo):
+    call = echo.put(b"hang")
+    await eventually(lambda: echo.service.seen)
+    call.cancel()
+    await eventually(lambda: echo.service.cancelled)
+
+
+async def test_call_cancelled_while_it_waited_never_reaches_its_handler(echo, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Admission, "turn_ended", lambda admission, now: ([], []))
+        await asyncio.gather(*(echo.put(b"first") for _ in range(CALLS_PER_TURN)))
+        abandoned, kept = [echo.put(b"abandoned") for _ in range(50)], echo.put(b"kept")
+        await eventually(lambda: echo.listener._admission.waiting == 51)
+        for call in abandoned:
+            call.cancel()
+        await echo.catch_up()
+    assert await kept == b"kept"
+    assert b"abandoned" not in echo.service.seen
+
+
+@pytest.mark.parametrize("closed", ["listener", "link"])
+async def test_closing_ends_an_open_call_as_unknown(echo, closed):
+    call = echo.put(b"hang")
+    await eventually(lambda: echo.service.seen)
+    closing = asyncio.create_task(getattr(echo, closed).close())
+    if closed == "link":
+        await asyncio.sleep(0)
+        closing.cancel()
+    failure = await failure_of(call)
+    assert (failure.code, failure.never_sent) == (Code.UNAVAILABLE, False)
+    await eventually(lambda: echo.service.cancelled and closing.done())
+
+
+async def test_closed_listener_frees_its_port(echo):
+    await echo.put(b"")
+    await echo.listener.close()
+    with socket.socket() as client, pytest.raises(ConnectionRefusedError):
+        client.connect((HOST, echo.address.port))
+
+
+async def test_refused_and_cancelled_calls_are_freed_without_the_cycle_collector(start):
+    """The collector runs seldom, and each such call can hold megabytes."""
+
+    def alive():
+        return sum(type(thing) in (Caller, Incoming) for thing in gc.get_objects())
+
+    def with_no_member(settings):
+        proxy = Proxy(settings, dial, lambda _: None, random.Random(0))
+        proxy.stream_handler = Echo().stream_handler  # Or the link's first call would be held.
+        return proxy
+
+    served = await start(Served(with_no_member, max_held_calls=1))
+    gc.collect()
+    before = alive()
+    gc.disable()
+    try:
+        held = served.put(b"")
+        await eventually(lambda: served.service.levels().held_calls)
+        for _ in range(5):
+            assert (await failure_of(served.put(b""))).code is Code.RESOURCE_EXHAUSTED
+        assert alive() > before
+        held.cancel()
+        await eventually(lambda: alive() <= before, 5)
+    finally:
+        gc.enable()
