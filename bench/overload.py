@@ -1,4 +1,4 @@
-"""The proxy when it is offered twice what it can carry, and 1 GB of calls while all of etcd is down."""
+"""The proxy when it is offered more than it can carry, and 1 GB of calls while all of etcd is down."""
 
 import asyncio
 import time
@@ -25,20 +25,19 @@ async def overload(cluster):
             return figures | {"rate": mean(figures["per_second"][seconds // 3 : seconds])}
 
         for _ in range(ROUNDS):
-            peak = (await steady("read", 3, concurrency=64))["rate"]
-            for title, load, flags in (
-                ("twice the peak rate, with no limit", "offer", {"rate": round(2 * peak)}),
-                ("600 in flight, kube-apiserver's default limit", "read", {"concurrency": 600}),
-            ):
-                figures = await steady(load, SECONDS, health=True, **flags)
-                runs[title].append(figures | {"peak": peak, "share": figures["rate"] / peak})
+            limited = await steady("read", SECONDS, concurrency=600, health=True)
+            peak = max(limited["rate"], (await steady("read", 3, concurrency=64))["rate"])
+            runs["600 in flight, kube-apiserver's default limit"].append(limited | {"peak": peak})
+            for factor in (1.5, 2):
+                offered = await steady("offer", SECONDS, rate=round(factor * peak), health=True)
+                runs[f"{factor} times the peak, with no limit"].append(offered | {"peak": peak})
         misjudged = proxy.logs()[logged:].count("endpoint state")
         megabytes = Front(proxy.url, proxy.process.pid).peak_megabytes()
     rows = [
         [
             title,
-            f"{median(f['peak'] for f in rounds):.0f}",
-            ", ".join(f"{f['share']:.2f}" for f in rounds),
+            f"{median(f['rate'] for f in rounds):.0f}",
+            ", ".join(f"{f['rate'] / f['peak']:.2f}" for f in rounds),
             dict(sum((Counter(f["errors"]) for f in rounds), Counter())) or "none",
             f"{max(f['p99'] for f in rounds):.1f}",
             f"{sum(f['health']['calls'] for f in rounds)} of {4 * SECONDS * ROUNDS}",
@@ -46,7 +45,7 @@ async def overload(cluster):
         ]
         for title, rounds in runs.items()
     ]
-    header = ["Offered", "Peak reads/s", "Share of peak", "Errors", "p99 s", "Health reads", "Slowest s"]
+    header = ["Offered", "Answered/s", "Share of peak", "Errors", "p99 s", "Health reads", "Slowest s"]
     print_table(f"Overload. Members misjudged: {misjudged}. Peak memory: {megabytes:.0f} MB", header, rows)
 
 

@@ -13,12 +13,13 @@ from tools import toolchain
 
 FRONTS = ("direct", "grpc-proxy", "bare relay", "proxy", "exactly-once")
 LOADS = {
-    "serial read": ("read", 1),
-    "serial write": ("write", 1),
-    "64 reads": ("read", 64),
-    "64 writes": ("write", 64),
-    "2 MB list": ("list", 1),
-    "watch delivery": ("watch", 1),
+    "serial read": {"load": "read"},
+    "serial write": {"load": "write"},
+    "64 reads": {"load": "read", "concurrency": 64},
+    "64 writes": {"load": "write", "concurrency": 64},
+    "64 watched writes": {"load": "write", "concurrency": 64, "watched": True},
+    "2 MB list": {"load": "list"},
+    "watch delivery": {"load": "watch"},
 }
 
 
@@ -31,12 +32,11 @@ async def measure(names, loads, rounds, seconds):
         fronts = {name: await stack.enter_async_context(front(name, cluster)) for name in names}
         runs = defaultdict(list)
         for load in loads:
-            kind, concurrency = LOADS[load]
             for round_ in range(rounds):
                 # Back and forth, so that none always inherits the same neighbour's wake.
                 for name, each in list(fronts.items())[:: -1 if round_ % 2 else 1]:
                     cpu = each.cpu_seconds()
-                    figures = await loadgen(each.url, kind, concurrency=concurrency, duration=f"{seconds}s")
+                    figures = await loadgen(each.url, **LOADS[load], duration=f"{seconds}s")
                     assert not figures["errors"], (name, load, figures)
                     figures["cpu"] = (each.cpu_seconds() - cpu) / figures["calls"]
                     runs[load, name].append(figures | {"megabytes": each.megabytes()})
@@ -79,8 +79,8 @@ def report(runs):
 @click.command(help=__doc__)
 @click.option("--through", "names", type=click.Choice(FRONTS), multiple=True, default=FRONTS)
 @click.option("--load", "loads", type=click.Choice(list(LOADS)), multiple=True, default=list(LOADS))
-@click.option("--rounds", default=7)
-@click.option("--seconds", default=1.0)
+@click.option("--rounds", default=15)
+@click.option("--seconds", default=0.5)
 def main(**options):
     report(asyncio.run(measure(**options)))
 

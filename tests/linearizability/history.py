@@ -32,7 +32,7 @@ async def recording(file, proxies, cluster, *flags):
 
 
 async def check(file, timeout="60s"):
-    """The history's violations, and for each endpoint how many calls were answered, refused and unknown."""
+    """The history's violations, and for each endpoint how many calls ended in each way."""
     done = await run(
         toolchain.path("histories"), "check", "-timeout", timeout, file, check=False, timeout=600
     )

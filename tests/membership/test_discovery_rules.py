@@ -70,6 +70,9 @@ def test_plaintext_url_is_used_when_the_seeds_are_plaintext():
 
 def test_member_that_advertises_the_proxy_does_not_make_it_call_itself():
     assert found([REMOTE], listeners=[parse_endpoint(REMOTE)]) == []
+    here = {"peer": "http://127.0.0.1:2380", "seed": "http://127.0.0.1:2379"}
+    assert found(["http://localhost:23790"], **here) == ["http://localhost:23790"]
+    assert found(["http://localhost:23790"], **here, listeners=[parse_endpoint("127.0.0.1:23790")]) == []
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def _flag(name: str, text: str, **options: Any) -> Callable[[Callable[..., Any]]
 @_flag("max-request-bytes", "Refuse a larger request.", type=SIZE, default="16MiB")
 @_flag(
     "max-held-calls",
-    "Refuse a call when this many are waiting for a member.",
+    "Refuse a call when this many are waiting for a member, or for the proxy to catch up.",
     type=click.IntRange(min=1),
     default=4096,
     metavar="COUNT",

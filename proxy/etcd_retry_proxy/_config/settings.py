@@ -64,7 +64,7 @@ class Settings(BaseModel):
         if not self.endpoints:
             raise ValueError("--endpoints is empty; expected URL,URL such as http://127.0.0.1:2379")
         for endpoint in self.endpoints:
-            if any(_same_place(endpoint, listener) for listener in self.listen):
+            if any(endpoint.reaches(listener) for listener in self.listen):
                 raise ValueError(
                     f"'{endpoint}' is in both --endpoints and --listen; the proxy would call itself"
                 )
@@ -99,10 +99,3 @@ class Settings(BaseModel):
 
 def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
-
-
-def _same_place(endpoint: Address, listener: Address) -> bool:
-    hosts = {"127.0.0.1" if address.host == "localhost" else address.host for address in (endpoint, listener)}
-    return endpoint.port == listener.port and (
-        len(hosts) == 1 or (listener.is_wildcard and endpoint.is_local)
-    )

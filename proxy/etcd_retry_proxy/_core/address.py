@@ -41,6 +41,11 @@ class Address:
         ip = _ip(self.host)
         return ip is not None and ip.is_unspecified
 
+    def reaches(self, listener: "Address") -> bool:
+        """Whether dialling this address would connect to that listener of ours."""
+        hosts = {"127.0.0.1" if host == "localhost" else host for host in (self.host, listener.host)}
+        return self.port == listener.port and (len(hosts) == 1 or (listener.is_wildcard and self.is_local))
+
 
 def split_list(text: str) -> list[str]:
     """The entries of a list written with commas, line breaks or both."""

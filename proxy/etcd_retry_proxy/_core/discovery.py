@@ -16,7 +16,9 @@ def discovered(
         # A loopback URL means this machine only if the member's peers, and we, reach it over loopback too.
         is_here = bool(peers) and all(p.is_local for p in peers) and any(seed.is_local for seed in seeds)
         found += [url for url in _addresses(member.client_urls) if is_here or not url.is_local]
-    return [url for url in dict.fromkeys(found) if may_dial(url, seeds) and url not in listeners]
+    return [
+        url for url in dict.fromkeys(found) if may_dial(url, seeds) and not any(map(url.reaches, listeners))
+    ]
 
 
 def may_dial(address: Address, seeds: Sequence[Address]) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,9 @@ _OPTIONS: Final = (
     # By default a burst past 1,000 calls is cancelled at random.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    # A request past this size stays with its sender until it is read, which bounds a queue's memory.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 32 << 10),
     # Any client's pings that etcd takes, we take.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -40,6 +44,9 @@ _STATUS_CODES: Final = {code.value[0]: code for code in grpc.StatusCode}
 # Calls must be accepted faster than they are started, or the excess would never be seen.
 _ACCEPTED_PER_TURN: Final = 8 * CALLS_PER_TURN
 _UNTIL_STOPPED_SECONDS: Final = 86_400.0
+# grpcio wraps a deadline past the year 2262, such as Go's longest, into the past.
+_LONGEST_TIMEOUT_SECONDS: Final = 365 * 86_400.0
+_UNSENDABLE: Final = re.compile("[^ -~]")
 
 
 class Listener:
@@ -118,13 +125,21 @@ class _Callers:
 
     def of(self, context: Any) -> Caller:
         remaining = context.time_remaining()
-        metadata = tuple([pair for pair in context.invocation_metadata() if pair[0] != "user-agent"])
+        deadline = None if remaining is None else self._now() + min(remaining, _LONGEST_TIMEOUT_SECONDS)
+        metadata = tuple(
+            [
+                # gRPC takes bytes in a text header that it then refuses to send. A token stays invalid.
+                (key, value if isinstance(value, bytes) else _UNSENDABLE.sub("?", value))
+                for key, value in context.invocation_metadata()
+                if key != "user-agent"
+            ]
+        )
         trusted = (
             self._trusts_all
             or context.peer().startswith("unix:")
             or not self._allowed_names.isdisjoint(context.auth_context().get("x509_common_name", ()))
         )
-        return Caller(metadata, None if remaining is None else self._now() + remaining, trusted)
+        return Caller(metadata, deadline, trusted)
 
 
 class _Streams(grpc.GenericRpcHandler):

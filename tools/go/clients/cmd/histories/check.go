@@ -19,9 +19,13 @@ func check(history History, timeout time.Duration, picture string) Verdict {
 	verdict := Verdict{Violations: []string{}, Counts: map[string]map[Outcome]int{}}
 	for _, op := range history.Ops {
 		if verdict.Counts[op.Endpoint] == nil {
-			verdict.Counts[op.Endpoint] = map[Outcome]int{Answered: 0, Refused: 0, Unknown: 0}
+			verdict.Counts[op.Endpoint] = map[Outcome]int{Answered: 0, Refused: 0, Unknown: 0, Abandoned: 0}
 		}
-		verdict.Counts[op.Endpoint][op.Outcome]++
+		if op.GaveUp {
+			verdict.Counts[op.Endpoint][Abandoned]++
+		} else {
+			verdict.Counts[op.Endpoint][op.Outcome]++
+		}
 	}
 	verdict.Violations = append(verdict.Violations, slices.Concat(
 		linearize(history, timeout, picture), revisionsGoingBack(history.Ops), wrongWatches(history),

@@ -26,6 +26,8 @@ const (
 	Answered Outcome = "answered"
 	Refused  Outcome = "refused" // It did not apply, and never will.
 	Unknown  Outcome = "unknown"
+	// In the counts only: unknown because the client gave up on purpose, within milliseconds.
+	Abandoned Outcome = "abandoned"
 )
 
 // An Op is one call. Every answer shows the key as it was just before.
@@ -39,6 +41,7 @@ type Op struct {
 	Call, Return int64  // Nanoseconds on one monotonic clock.
 
 	Outcome  Outcome
+	GaveUp   bool
 	Error    string
 	Applied  bool
 	Before   KV

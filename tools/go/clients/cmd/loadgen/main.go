@@ -37,7 +37,7 @@ var (
 	rate        = flag.Int("rate", 0, "calls a second, for offer and flood")
 	duration    = flag.Duration("duration", time.Second, "how long to run")
 	checkHealth = flag.Bool("health", false, "also read four times a second, as kube-apiserver's health check does")
-	watched     = flag.Bool("watched", false, "also watch the writes, and time how far behind the watch ends")
+	watched     = flag.Bool("watched", false, "also watch the writes; the run ends with the last event")
 	valueBytes  = flag.Int("value-bytes", 1000, "the size of the values read and written")
 	value       []byte
 	begun       time.Time
@@ -167,14 +167,14 @@ func deliver(conn *grpc.ClientConn, results *tally) func() error {
 
 // follow watches all that the writers write, as kube-apiserver's cache does. It returns a function that waits
 // for the last write's event.
-func follow(conn *grpc.ClientConn) func() {
+func follow(conn *grpc.ClientConn, writes *tally) func() {
 	stream := watch(conn, "/bench/write/", "/bench/write0")
-	var seen atomic.Int64
+	var seen, events atomic.Int64
 	go func() {
 		for {
 			for _, event := range must(stream.Recv()).Events {
-				last := seen.Swap(event.Kv.ModRevision)
-				expect(last == 0 || event.Kv.ModRevision == last+1, "the order of events")
+				events.Add(1)
+				expect(event.Kv.ModRevision > seen.Swap(event.Kv.ModRevision), "the order of events")
 			}
 		}
 	}()
@@ -183,6 +183,7 @@ func follow(conn *grpc.ClientConn) func() {
 		for seen.Load() < last.Header.Revision {
 			time.Sleep(time.Millisecond)
 		}
+		expect(int(events.Load()) == len(writes.latencies)+1, "the number of events")
 	}
 }
 
@@ -266,7 +267,7 @@ func main() {
 
 	catchUp := func() {}
 	if *watched {
-		catchUp = follow(conns[0])
+		catchUp = follow(conns[0], &results)
 	}
 
 	begun = time.Now()
@@ -275,10 +276,8 @@ func main() {
 		running.Go(worker)
 	}
 	running.Wait()
+	catchUp()
 	figures := results.figures(time.Since(begun))
 	figures["health"] = health.figures(time.Since(begun))
-	ended := time.Now()
-	catchUp()
-	figures["lag"] = time.Since(ended).Seconds()
 	must(0, json.NewEncoder(os.Stdout).Encode(figures))
 }
