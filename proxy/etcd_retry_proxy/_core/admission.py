@@ -11,7 +11,7 @@ from typing import Final, Generic, TypeVar
 
 Call = TypeVar("Call")
 
-CALLS_PER_TURN: Final = 16
+CALLS_PER_TURN: Final = 32
 # A stream passes a message in two turns, however long they are, and each write can bring it one.
 _TURNS_PER_MESSAGE: Final = 2
 _PATIENT_SECONDS: Final = 64.0
