@@ -19,9 +19,9 @@ async def rush(proxy, client, prefix, count):
     proxy.process.freeze()
     requests = (pb.PutRequest(key=f"{prefix}{n}".encode()).SerializeToString() for n in range(count))
     calls = [put(request, timeout=60) for request in requests]
-    # Headers go out in order, and this write ends only when it has reached the socket.
-    last = client.watch()
-    await last.send(b"")
+    # Headers go out in order, and this waits until the last have reached the socket.
+    last = client.channel.stream_stream("/etcdserverpb.Watch/Watch")(timeout=20)
+    await last.wait_for_connection()
     proxy.process.thaw()
     last.cancel()
     return [asyncio.ensure_future(call) for call in calls]
