@@ -224,9 +224,12 @@ class ResumingStream:
         if state.to_member or state.wants_fresh_member:
             self._outgoing.set()
         if state.to_client or self._writing.locked():
-            async with self._writing:
+            await self._writing.acquire()  # `async with` is two more coroutines for each event.
+            try:
                 while state.to_client:
                     await self._client.send(state.to_client.popleft())
+            finally:
+                self._writing.release()
         if state.accepting:
             self._accepting.set()
 

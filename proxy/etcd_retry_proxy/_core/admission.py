@@ -14,6 +14,8 @@ Call = TypeVar("Call")
 CALLS_PER_TURN: Final = 32
 # A stream passes a message in two turns, however long they are, and each write can bring it one.
 _TURNS_PER_MESSAGE: Final = 2
+# Few enough that a rush is noticed at once. With 1, each call of a trickle would have to time a turn.
+_CALLS_BESIDE_STREAMS: Final = 4
 _PATIENT_SECONDS: Final = 64.0
 _HOPELESS_SECONDS: Final = 0.25
 
@@ -65,9 +67,11 @@ class Admission(Generic[Call]):
         """The waiting calls to start, and those to refuse."""
         if self._turn - self._streamed_in >= _TURNS_PER_MESSAGE:
             self._allowance = CALLS_PER_TURN
-        else:
+        elif self.waiting:
             # Fewer calls than messages, or a watch would fall further and further behind the writes.
-            self._allowance = int(not self.waiting or self._turn - self._started_in >= _TURNS_PER_MESSAGE)
+            self._allowance = int(self._turn - self._started_in >= _TURNS_PER_MESSAGE)
+        else:
+            self._allowance = _CALLS_BESIDE_STREAMS
         self._turn += 1
 
         started, refused = [], []
