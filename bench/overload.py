@@ -15,7 +15,7 @@ ROUNDS = 3
 
 
 async def overload(cluster):
-    runs = defaultdict(list)
+    runs, peaks = defaultdict(list), []
     async with Proxy(cluster.endpoints) as proxy:
         logged = len(proxy.logs())
 
@@ -26,7 +26,10 @@ async def overload(cluster):
 
         for _ in range(ROUNDS):
             limited = await steady("read", SECONDS, concurrency=600, health=True)
-            peak = max(limited["rate"], (await steady("read", 3, concurrency=64))["rate"])
+            # Calls that arrive one by one cost more than those of a closed loop, which come in batches.
+            # Offered the closed loop's rate, the proxy is saturated, and for 3 s its queue takes the rest.
+            paced = await steady("offer", 3, rate=round(limited["rate"]))
+            peaks.append(peak := paced["rate"])
             runs["600 in flight, kube-apiserver's default limit"].append(limited | {"peak": peak})
             for factor in (1.5, 2):
                 offered = await steady("offer", SECONDS, rate=round(factor * peak), health=True)
@@ -46,7 +49,8 @@ async def overload(cluster):
         for title, rounds in runs.items()
     ]
     header = ["Offered", "Answered/s", "Share of peak", "Errors", "p99 s", "Health reads", "Slowest s"]
-    print_table(f"Overload. Members misjudged: {misjudged}. Peak memory: {megabytes:.0f} MB", header, rows)
+    title = f"Overload. Peak: {median(peaks):.0f} reads/s. Members misjudged: {misjudged}. {megabytes:.0f} MB"
+    print_table(title, header, rows)
 
 
 async def outage(cluster):

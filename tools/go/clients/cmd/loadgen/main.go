@@ -11,6 +11,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -200,6 +201,8 @@ func atRate(perSecond int, results *tally, call func(n int) error) {
 
 func main() {
 	flag.Parse()
+	// Scanning thousands of waiting calls would take a core from what is being measured.
+	debug.SetGCPercent(800)
 	value = bytes.Repeat([]byte("v"), *valueBytes)
 	var conns []*grpc.ClientConn
 	for range *connections {
