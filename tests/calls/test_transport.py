@@ -6,6 +6,7 @@ import random
 import socket
 
 import grpc
+import psutil
 import pytest
 from grpc import aio
 
@@ -137,6 +138,22 @@ async def test_closing_ends_an_open_call_as_unknown(echo, closed):
     failure = await failure_of(call)
     assert (failure.code, failure.never_sent) == (Code.UNAVAILABLE, False)
     await eventually(lambda: echo.service.cancelled and closing.done())
+
+
+async def test_ended_calls_do_not_keep_a_closed_links_socket_open(echo):
+    """etcd hands over its leadership only when its clients have gone, and a held write waits for that."""
+
+    def sockets():
+        return [c for c in psutil.Process().net_connections() if c.raddr[1:] == (echo.address.port,)]
+
+    kept = answered, refused, cancelled = [echo.put(request) for request in (b"", b"refuse", b"hang")]
+    await answered
+    await failure_of(refused)
+    cancelled.cancel()
+    assert sockets()
+    await echo.link.close()
+    await eventually(lambda: not sockets(), 5)
+    assert all(call.done() for call in kept)
 
 
 async def test_closed_listener_frees_its_port(echo):

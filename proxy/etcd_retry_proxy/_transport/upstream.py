@@ -137,7 +137,7 @@ class _Reply(asyncio.Future[bytes]):
     link: _Link
 
     def end(self, result: bytes | Failure) -> None:
-        self.link._call_ended(self)
+        self._let_go()
         if isinstance(result, bytes):
             self.set_result(result)
         else:
@@ -150,8 +150,13 @@ class _Reply(asyncio.Future[bytes]):
     def cancel(self, msg: Any = None) -> bool:
         if not self.done():
             self.call.cancel()
-            self.link._call_ended(self)
+            self._let_go()
         return super().cancel(msg)
+
+    def _let_go(self) -> None:
+        self.link._call_ended(self)
+        # Even an ended call keeps its socket open, and etcd waits for that before it hands over.
+        del self.call
 
 
 class _Stream:
