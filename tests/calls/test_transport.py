@@ -4,6 +4,7 @@ import asyncio
 import gc
 import random
 import socket
+import weakref
 
 import grpc
 import psutil
@@ -17,6 +18,7 @@ from etcd_retry_proxy._core.admission import CALLS_PER_TURN, Admission
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._local.ports import HOST, free_port
 from etcd_retry_proxy._ports import Caller
+from etcd_retry_proxy._transport import upstream
 from etcd_retry_proxy._transport.batches import Incoming
 from etcd_retry_proxy._transport.listener import Listener
 from etcd_retry_proxy._transport.upstream import dial
@@ -154,6 +156,28 @@ async def test_ended_calls_do_not_keep_a_closed_links_socket_open(echo):
     await echo.link.close()
     await eventually(lambda: not sockets(), 5)
     assert all(call.done() for call in kept)
+
+
+async def test_stream_whose_write_met_its_end_keeps_its_status_and_no_cycle():
+    """The order of events is grpcio's, forced here: the real status, and then its own in place of it."""
+
+    class Call:
+        def add_done_callback(self, callback):
+            pass
+
+        async def read(self):
+            raise aio.AioRpcError(grpc.StatusCode.INTERNAL, None, None, "Internal error from Core")
+
+    call = Call()
+    stream, alive = upstream._Stream(call, link=None), weakref.ref(call)
+    stream._first_status.append(aio.AioRpcError(grpc.StatusCode.NOT_FOUND, None, None, "real"))
+    gc.disable()
+    try:
+        assert await failure_of(stream.receive()) == Failure(Code.NOT_FOUND, "real")
+        del stream, call
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 async def test_closed_listener_frees_its_port(echo):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import json
 from collections.abc import Awaitable
@@ -202,7 +203,7 @@ class _Stream:
         if status.code() is grpc.StatusCode.OK:
             return aio.EOF
         if status.details() != _WRITE_FAILED:
-            raise status
+            raise copy.copy(status)  # Its own traceback would lead back to it, and keep the socket open.
         await asyncio.sleep(_STATUS_LAG_SECONDS)
         return await self._call.read()
 
