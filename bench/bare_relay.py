@@ -1,4 +1,4 @@
-"""The least that a grpc.aio proxy can do, as the ceiling of our transport: `LISTEN MEMBER`."""
+"""The least that a proxy can do with grpc.aio's public API: `LISTEN MEMBER`."""
 
 import asyncio
 import sys

@@ -1,7 +1,7 @@
 """Unary calls as batches of gRPC's core operations, on the Cython layer beneath grpc.aio.
 
-grpc.aio's own unary path spends five tasks on a relayed call, which halves the rate. It also accepts one call
-at a time, so a backlog would stay inside gRPC, where no call can be put first or refused in words.
+grpc.aio's own unary path spends five tasks on a relayed call, which doubles its cost. It also accepts one
+call at a time, so a backlog would stay inside gRPC, where no call can be put first or refused in words.
 
 This layer is no public API. That is why grpcio's version is pinned, and why no other module touches it.
 """
