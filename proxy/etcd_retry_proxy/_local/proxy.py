@@ -23,7 +23,7 @@ class Proxy:
             await proxy.metric("retries_total", method="KV/Txn")
 
     `listen` is `http`, `https` (pass the certificate flags too), `unix` or a whole URL. Entering waits for
-    `/readyz` or, with `ready=False`, only for `/livez`. Each start reads `endpoints`, `flags` and `env`.
+    `/readyz` or, with `ready=False`, only for `/status`. Each start reads `endpoints`, `flags` and `env`.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Proxy:
         serve = [sys.executable, "-m", "etcd_retry_proxy", "serve", f"--endpoints={self.endpoints}"]
         listeners = [f"--listen={self.url}", f"--metrics-listen={self.metrics_listen}"]
         self._process = Process([*serve, *listeners, *self.flags], self.folder / "proxy.log", self.env)
-        await self._wait_for("/readyz" if ready else "/livez", 30)
+        await self._wait_for("/readyz" if ready else "/status", 30)
 
     async def wait_ready(self, timeout: float = 30) -> None:
         await self._wait_for("/readyz", timeout)
