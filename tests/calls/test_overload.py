@@ -7,7 +7,7 @@ import grpc
 from grpc import aio
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import eventually, reaches
+from tests.support import reaches
 
 TOO_MANY = grpc.StatusCode.RESOURCE_EXHAUSTED, "etcdserver: too many requests"
 
@@ -76,5 +76,4 @@ async def test_shutdown_answers_the_calls_that_wait(shared_cluster, make_proxy, 
     proxy.process.signal(signal.SIGTERM)
     assert not all(put.done() for put in puts)
     await asyncio.gather(*puts)
-    await eventually(lambda: not proxy.process.running)
-    assert await proxy.process.wait() == 0
+    assert await proxy.process.wait(20) == 0

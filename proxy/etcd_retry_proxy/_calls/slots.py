@@ -72,7 +72,7 @@ class Slots:
             return self._free.pop()
         finally:
             self._waiting.pop(flight, None)
-            if self._waiting and self._free:
+            if self._free:
                 self._wake(1)
 
     def give_back(self, slot: Slot, revision: int | None) -> None:
@@ -80,8 +80,7 @@ class Slots:
         self._lent -= 1
         if revision is not None and slot.generation == self._generation:
             self._free.append(Slot(slot.key, revision, slot.generation))
-            if self._waiting:
-                self._wake(1)
+            self._wake(1)
         else:
             self._retired.append(slot.key)
             self._work.set()
@@ -183,6 +182,8 @@ class Slots:
         self._work.set()
 
     def _wake(self, count: int) -> None:
+        if not self._waiting:
+            return  # Every write comes here twice, and nearly always for nothing.
         for flight in list(itertools.islice(self._waiting, count)):
             del self._waiting[flight]
             flight.wake()

@@ -150,7 +150,7 @@ async def _compare(
                 await asyncio.sleep(0.2)
 
         async with start_drill(etcd, kinds, *flags) as drill:
-            version = (await drill.cluster.members[0].status(timeout=10)).version
+            version = (await drill.cluster.members[0].status()).version
             advancing = asyncio.create_task(advance())
             try:
                 return version, await drill.compare(
