@@ -1,9 +1,11 @@
 """What the transport assumes of grpcio's batch layer. These run in one process, to see both ends."""
 
 import asyncio
+import contextlib
 import gc
 import random
 import socket
+import time
 import weakref
 
 import grpc
@@ -18,7 +20,7 @@ from etcd_retry_proxy._core.admission import CALLS_PER_TURN, Admission
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._local.ports import HOST, free_port
 from etcd_retry_proxy._ports import Caller
-from etcd_retry_proxy._transport import upstream
+from etcd_retry_proxy._transport import batches, upstream
 from etcd_retry_proxy._transport.batches import Incoming
 from etcd_retry_proxy._transport.listener import Listener
 from etcd_retry_proxy._transport.upstream import dial
@@ -30,7 +32,10 @@ REFUSAL = Failure(Code.NOT_FOUND, "etcdserver: ünknown", trailers=(("why-bin", 
 
 class Echo:
     def __init__(self):
-        self.seen, self.cancelled = [], []
+        self.seen, self.cancelled, self.refused = [], [], 0
+
+    def refused_unread(self, path, calls):
+        self.refused += calls
 
     def unary_handler(self, path):
         return self._handle if path == PUT else None
@@ -96,6 +101,20 @@ async def failure_of(call):
     pytest.fail("the call succeeded")
 
 
+def alive(*types):
+    return [thing for thing in gc.get_objects() if type(thing) in types]
+
+
+@contextlib.contextmanager
+def no_cycle_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 async def test_empty_messages_and_statuses_pass_whole(echo):
     assert await echo.put(b"") == b""
     assert await failure_of(echo.put(b"refuse")) == REFUSAL
@@ -127,6 +146,52 @@ async def test_call_cancelled_while_it_waited_never_reaches_its_handler(echo, mo
         await echo.catch_up()
     assert await kept == b"kept"
     assert b"abandoned" not in echo.service.seen
+
+
+async def test_refusals_reach_their_callers_and_are_freed_though_other_callers_have_gone(start, monkeypatch):
+    echo = await start(Served(lambda _: Echo(), max_held_calls=1))
+    # Both leave some states behind once: those that await calls to come, and grpc.aio's last stream's.
+    await echo.put(b"first")
+    await echo.catch_up()
+    with no_cycle_collector():
+        before = len(alive(batches._core.RPCState))
+        with monkeypatch.context() as patch:
+            patch.setattr(Admission, "turn_ended", lambda admission, now: ([], []))
+            await asyncio.gather(*(echo.put(b"first") for _ in range(CALLS_PER_TURN - 1)))
+            queued, excess = echo.put(b"queued"), [echo.put(b"excess") for _ in range(40)]
+            await eventually(lambda: len(echo.listener._admission._excess) == 40)
+            for call in excess[1::2]:
+                call.cancel()
+            await echo.catch_up()
+        too_many = Failure(Code.RESOURCE_EXHAUSTED, "etcdserver: too many requests")
+        assert {await failure_of(call) for call in excess[::2]} == {too_many}
+        assert await queued == b"queued"
+        assert (echo.service.refused, b"excess" in echo.service.seen) == (40, False)
+        await eventually(lambda: len(alive(batches._core.RPCState)) <= before, 5)
+
+
+async def test_one_pass_of_the_loop_reads_all_the_wake_ups_that_gathered(echo):
+    hanging = echo.put(b"hang")
+    await eventually(lambda: echo.service.seen)
+    loop = asyncio.get_running_loop()
+    marker = next(call for call in alive(Incoming) if call.context and call._loop is loop).turn_marker()
+    bound = (holder.read_socket for holder in alive(batches._core._BoundEventLoop) if holder.loop is loop)
+    wake_ups = next(end for end in bound if end.fileno() >= 0)
+
+    def unread():
+        with contextlib.suppress(BlockingIOError):
+            return len(socket.socket.recv(wake_ups, 1000, socket.MSG_PEEK))
+        return 0
+
+    handled = asyncio.Queue()
+    for _ in range(100):
+        marker(handled.put_nowait)
+    give_up = time.monotonic() + 20
+    while unread() < 100:  # The loop must not run meanwhile.
+        assert time.monotonic() < give_up
+    await handled.get()
+    assert unread() < 50
+    hanging.cancel()
 
 
 @pytest.mark.parametrize("closed", ["listener", "link"])
@@ -169,15 +234,12 @@ async def test_stream_whose_write_met_its_end_keeps_its_status_and_no_cycle():
             raise aio.AioRpcError(grpc.StatusCode.INTERNAL, None, None, "Internal error from Core")
 
     call = Call()
-    stream, alive = upstream._Stream(call, link=None), weakref.ref(call)
+    stream, held = upstream._Stream(call, link=None), weakref.ref(call)
     stream._first_status.append(aio.AioRpcError(grpc.StatusCode.NOT_FOUND, None, None, "real"))
-    gc.disable()
-    try:
+    with no_cycle_collector():
         assert await failure_of(stream.receive()) == Failure(Code.NOT_FOUND, "real")
         del stream, call
-        assert alive() is None
-    finally:
-        gc.enable()
+        assert held() is None
 
 
 async def test_closed_listener_frees_its_port(echo):
@@ -190,25 +252,18 @@ async def test_closed_listener_frees_its_port(echo):
 async def test_refused_and_cancelled_calls_are_freed_without_the_cycle_collector(start):
     """The collector runs seldom, and each such call can hold megabytes."""
 
-    def alive():
-        return sum(type(thing) in (Caller, Incoming) for thing in gc.get_objects())
-
     def with_no_member(settings):
         proxy = Proxy(settings, dial, lambda _: None, random.Random(0))
         proxy.stream_handler = Echo().stream_handler  # Or the link's first call would be held.
         return proxy
 
     served = await start(Served(with_no_member, max_held_calls=1))
-    gc.collect()
-    before = alive()
-    gc.disable()
-    try:
+    with no_cycle_collector():
+        before = len(alive(Caller, Incoming))
         held = served.put(b"")
         await eventually(lambda: served.service.levels().held_calls)
         for _ in range(5):
             assert (await failure_of(served.put(b""))).code is Code.RESOURCE_EXHAUSTED
-        assert alive() > before
+        assert len(alive(Caller, Incoming)) > before
         held.cancel()
-        await eventually(lambda: alive() <= before, 5)
-    finally:
-        gc.enable()
+        await eventually(lambda: len(alive(Caller, Incoming)) <= before, 5)

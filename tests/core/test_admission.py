@@ -16,7 +16,7 @@ def spent(max_waiting):
 def test_calls_with_like_timeouts_start_in_order_a_few_in_each_turn():
     admission = spent(100)
     for call in range(CALLS_PER_TURN + 1):
-        assert admission.wait(call, 60 - call / 10, now=0) is None
+        admission.wait(call, 60 - call / 10, now=0)
     assert admission.turn_ended(now=0) == (list(range(CALLS_PER_TURN)), [])
     assert admission.turn_ended(now=0) == ([CALLS_PER_TURN], [])
     assert not admission.spent
@@ -24,9 +24,11 @@ def test_calls_with_like_timeouts_start_in_order_a_few_in_each_turn():
 
 def test_full_queue_refuses_from_its_longest_lane_and_starts_a_health_read_next():
     admission = spent(100)
-    assert [admission.wait(call, 60, now=0) for call in range(101)] == [None] * 100 + [100]
-    assert admission.wait("health", 2, now=0) == 99
-    assert admission.turn_ended(now=0)[0][:3] == [0, "health", 1]
+    for call in range(101):
+        admission.wait(call, 60, now=0)
+    admission.wait("health", 2, now=0)
+    started, refused = admission.turn_ended(now=0)
+    assert (started[:3], refused) == ([0, "health", 1], [100, 99])
 
 
 def test_urgent_calls_do_not_starve_the_patient():
@@ -61,7 +63,7 @@ def test_fewer_calls_start_than_a_busy_stream_passes_messages():
     st.integers(0, 30),
     st.lists(
         st.sampled_from(["turn", "message"])
-        | st.tuples(st.integers(1, 40), st.sampled_from([None, 0, 0.3, 2, 5, 60, 1e12]))
+        | st.tuples(st.integers(1, CALLS_PER_TURN + 8), st.sampled_from([None, 0, 0.3, 2, 5, 60, 1e12]))
     ),
 )
 def test_every_call_is_started_or_refused_once(limit, steps):
@@ -74,14 +76,15 @@ def test_every_call_is_started_or_refused_once(limit, steps):
                 started, refused = admission.turn_ended(now / 10)
                 assert len(started) <= CALLS_PER_TURN
                 ended += started + refused
+                assert arrived - len(ended) == admission.waiting
         else:
             for call in range(arrived, arrived := arrived + step[0]):
                 if not admission.spent:
                     admission.start()
                     ended.append(call)
-                elif (refused := admission.wait(call, step[1], now / 10)) is not None:
-                    ended.append(refused)
-        assert arrived - len(ended) == admission.waiting <= limit
+                else:
+                    admission.wait(call, step[1], now / 10)
+        assert admission.waiting == min(limit, arrived - len(ended))
         # Only a spent allowance has a turn's end coming.
-        assert admission.spent or not admission.waiting
+        assert admission.spent or arrived == len(ended)
     assert sorted(ended) == list(range(arrived))

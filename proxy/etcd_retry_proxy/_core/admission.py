@@ -11,7 +11,7 @@ from typing import Final, Generic, TypeVar
 
 Call = TypeVar("Call")
 
-CALLS_PER_TURN: Final = 32
+CALLS_PER_TURN: Final = 64
 # A stream passes a message in two turns, however long they are, and each write can bring it one.
 _TURNS_PER_MESSAGE: Final = 2
 # Few enough that a rush is noticed at once. With 1, each call of a trickle would have to time a turn.
@@ -31,6 +31,7 @@ class Admission(Generic[Call]):
         self._lanes: dict[int, deque[tuple[Call, float]]] = defaultdict(deque)
         """Each call, with the time after which it is refused."""
         self.waiting = 0
+        self._excess: list[Call] = []
         self._allowance = CALLS_PER_TURN
         self._turn = 0
         self._started_in = 0
@@ -45,19 +46,23 @@ class Admission(Generic[Call]):
         self._allowance -= 1
         self._started_in = self._turn
 
-    def wait(self, call: Call, timeout: float | None, now: float) -> Call | None:
-        """Queue a call. If that is one too many, return the one to refuse: the last of the longest lane."""
+    def wait(self, call: Call, timeout: float | None, now: float) -> None:
+        """Queue a call. If that is one too many, the last of the longest lane is refused at the turn's end.
+
+        Refusals cost much less in a row than one by one among other work.
+        """
         timeout = math.inf if timeout is None else timeout
         lane = self._lanes[int(min(timeout, _PATIENT_SECONDS)).bit_length()]
         full = self.waiting >= self._max_waiting
         if full and 2 * len(lane) >= self.waiting:
-            return call  # No other lane can be longer.
+            self._excess.append(call)  # No other lane can be longer.
+            return
         # Were calls started with no time left to finish, a long queue would leave no call answered.
         lane.append((call, now + max(timeout - _HOPELESS_SECONDS, timeout / 2)))
         if full:
-            return max(self._lanes.values(), key=len).pop()[0]
-        self.waiting += 1
-        return None
+            self._excess.append(max(self._lanes.values(), key=len).pop()[0])
+        else:
+            self.waiting += 1
 
     def streamed(self) -> None:
         """A stream has passed a message, and may have more."""
@@ -74,7 +79,8 @@ class Admission(Generic[Call]):
             self._allowance = _CALLS_BESIDE_STREAMS
         self._turn += 1
 
-        started, refused = [], []
+        started = []
+        refused, self._excess = self._excess, []
         while self.waiting and self._allowance:
             name = next(iter(self._lanes))
             lane = self._lanes.pop(name)

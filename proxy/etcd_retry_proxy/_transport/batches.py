@@ -7,8 +7,11 @@ This layer is no public API. That is why grpcio's version is pinned, and why no 
 """
 
 import asyncio
+import gc
+import socket
 import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import partial
 from typing import Any, Final
 
 import grpc
@@ -29,22 +32,38 @@ def _run(batch: Coroutine[Any, Any, Any], then: Callable[[Any], None]) -> None:
 
     It is never cancelled: grpcio frees a batch's memory only at its end.
     """
+    batch.send(None).add_done_callback(partial(_finish, batch, then))
 
-    def resume(_: object) -> None:
-        result = None
-        try:
-            batch.send(None)
-        except StopIteration as end:
-            result = end.value
-        except (_core.ExecuteBatchError, _core._RequestCallError) as error:
-            error.__traceback__ = None  # Or a cycle through this frame would keep the call alive.
-        then(result)
 
-    batch.send(None).add_done_callback(resume)
+def _finish(batch: Coroutine[Any, Any, Any], then: Callable[[Any], None], _event: object = None) -> None:
+    result = None
+    try:
+        batch.send(None)
+    except StopIteration as end:
+        result = end.value
+    except (_core.ExecuteBatchError, _core._RequestCallError) as error:
+        error.__traceback__ = None  # Or a cycle through this frame would keep the call alive.
+    then(result)
+
+
+def _ending(failure: Failure) -> tuple[Any, ...]:
+    return (
+        _core.SendInitialMetadataOperation(None, _NO_FLAGS),
+        _core.SendStatusFromServerOperation(failure.trailers, failure.code, failure.message, _NO_FLAGS),
+    )
 
 
 def _ignore(_: None) -> None:
     pass
+
+
+class _WakeUps(socket.socket):
+    """Gets a byte for each event. grpcio reads one and handles every event; the rest spin the loop."""
+
+    __slots__ = ()
+
+    def recv(self, _size: int, _flags: int = 0, /) -> bytes:
+        return super().recv(400)  # Linux lets about 280 gather.
 
 
 class Incoming:
@@ -85,20 +104,27 @@ class Incoming:
             )
         )
 
-    def fail(self, failure: Failure, *also: Any) -> None:
-        self._execute(
-            (
-                _core.SendInitialMetadataOperation(None, _NO_FLAGS),
-                _core.SendStatusFromServerOperation(
-                    failure.trailers, failure.code, failure.message, _NO_FLAGS
-                ),
-                *also,
-            )
-        )
+    def fail(self, failure: Failure) -> None:
+        self._execute(_ending(failure))
 
-    def refuse(self, failure: Failure) -> None:
-        """End a call that was never opened."""
-        self.fail(failure, _core.ReceiveCloseOnServerOperation(_NO_FLAGS))
+    @staticmethod
+    def refuse_all(calls: Sequence["Incoming"], failure: Failure) -> None:
+        """End one or more calls that were never opened. Taking each step for all of them is cheapest."""
+        close = _core.ReceiveCloseOnServerOperation
+        batches = [
+            _core.execute_batch(call._state, (*_ending(failure), close(_NO_FLAGS)), call._loop)
+            for call in calls
+        ]
+        events = [batch.send(None) for batch in batches]
+
+        def collect(_: None) -> None:
+            for batch, event in zip(batches, events, strict=True):
+                if event.done():
+                    _finish(batch, _ignore)
+                else:
+                    event.add_done_callback(partial(_finish, batch, _ignore))
+
+        calls[-1].turn_marker()(collect)
 
     def turn_marker(self) -> Marker:
         """An empty batch completes at once, and so queues behind every event that is ready."""
@@ -124,6 +150,9 @@ class Server(_core.AioServer):  # type: ignore[misc]
     ) -> None:
         self._our_loop = asyncio.get_running_loop()
         super().__init__(self._our_loop, None, [others], (), options, None)
+        for holder in gc.get_referrers(self._our_loop):
+            if isinstance(holder, _core._BoundEventLoop):
+                holder.read_socket.__class__ = _WakeUps
         self._on_call = on_call
         self._at_once = at_once
         self._asked = dict.fromkeys(unary_paths, 0)

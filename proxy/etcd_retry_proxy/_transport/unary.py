@@ -23,7 +23,6 @@ class UnaryCalls:
         self._admission = admission
         self._caller_of = caller_of
         self._loop = asyncio.get_running_loop()
-        self._refused: Counter[str] = Counter()
 
     def arrived(self, call: Incoming) -> None:
         admission = self._admission
@@ -32,8 +31,8 @@ class UnaryCalls:
             if admission.spent:
                 self._await_turn(call.turn_marker())
             self._start(call)
-        elif refused := admission.wait(call, call.context.time_remaining(), self._loop.time()):
-            self._refuse(refused)
+        else:
+            admission.wait(call, call.context.time_remaining(), self._loop.time())
 
     def _await_turn(self, marker: Marker) -> None:
         marker(partial(self._turn_ended, marker))
@@ -46,14 +45,10 @@ class UnaryCalls:
             self._await_turn(started[-1].turn_marker() if started else marker)
         for call in started:
             self._start(call)
-        for call in refused:
-            self._refuse(call)
-        while self._refused:
-            self._service.refused_unread(*self._refused.popitem())
-
-    def _refuse(self, call: Incoming) -> None:
-        call.refuse(outcomes.HOLD_FULL)
-        self._refused[call.path] += 1
+        if refused:
+            Incoming.refuse_all(refused, outcomes.HOLD_FULL)
+            for path, count in Counter([call.path for call in refused]).items():
+                self._service.refused_unread(path, count)
 
     def _start(self, call: Incoming) -> None:
         task = None
