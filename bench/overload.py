@@ -11,7 +11,11 @@ from etcd_retry_proxy._local.proxy import Proxy
 from tools import toolchain
 
 SECONDS = 9
-ROUNDS = 3
+ROUNDS = 5
+
+
+def spread(shares):
+    return f"{median(shares):.2f} ({min(shares):.2f} to {max(shares):.2f})"
 
 
 async def overload(cluster):
@@ -31,16 +35,20 @@ async def overload(cluster):
             paced = await steady("offer", 3, rate=round(limited["rate"]))
             peaks.append(peak := paced["rate"])
             runs["600 in flight, kube-apiserver's default limit"].append(limited | {"peak": peak})
-            for factor in (1.5, 2):
-                offered = await steady("offer", SECONDS, rate=round(factor * peak), health=True)
-                runs[f"{factor} times the peak, with no limit"].append(offered | {"peak": peak})
+            for title, factor, base in (
+                ("2 times the peak", 2, peak),
+                ("1.5 times the peak", 1.5, peak),
+                ("2 times the first row's rate, as a share of that", 2, limited["rate"]),
+            ):
+                offered = await steady("offer", SECONDS, rate=round(factor * base), health=True)
+                runs[title].append(offered | {"peak": base})
         misjudged = proxy.logs()[logged:].count("endpoint state")
         megabytes = Front(proxy.url, proxy.process.pid).peak_megabytes()
     rows = [
         [
             title,
             f"{median(f['rate'] for f in rounds):.0f}",
-            ", ".join(f"{f['rate'] / f['peak']:.2f}" for f in rounds),
+            spread([f["rate"] / f["peak"] for f in rounds]),
             dict(sum((Counter(f["errors"]) for f in rounds), Counter())) or "none",
             f"{max(f['p99'] for f in rounds):.1f}",
             f"{sum(f['health']['calls'] for f in rounds)} of {4 * SECONDS * ROUNDS}",
