@@ -23,7 +23,7 @@ from etcd_retry_proxy._local.cluster import Cluster
 from etcd_retry_proxy._local.member import Member
 from etcd_retry_proxy._local.proxy import Proxy
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import Etcd, Stream, eventually
+from tests.support import Etcd, Stream, eventually, reaches
 from tools import toolchain
 
 TARGET_SECONDS = 3.0
@@ -85,11 +85,7 @@ async def _measure(count: int, streams: int, rounds: int) -> dict[str, list[tupl
         Proxy(cluster.endpoints) as proxy,
         Etcd(proxy.url) as client,
     ):
-
-        async def all_usable() -> bool:
-            return await proxy.metric("usable_members") == len(cluster.members)
-
-        await eventually(all_usable)
+        await reaches(proxy, "usable_members", len(cluster.members))
         watches = Watches(count)
         await watches.open(client, streams)
         times["no fault"] = [await watches.time_a_write(await cluster.leader()) for _ in range(rounds)]
@@ -107,7 +103,7 @@ async def _measure(count: int, streams: int, rounds: int) -> dict[str, list[tupl
             times.setdefault(f"{role} {fault}", []).append(await watches.time_a_write(leader))
             member.thaw()
             await cluster.heal()
-            await eventually(all_usable)
+            await reaches(proxy, "usable_members", len(cluster.members))
         for reader in watches.readers:
             reader.cancel()
     return times

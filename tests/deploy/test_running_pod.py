@@ -93,12 +93,8 @@ async def test_kubeadm_certs_renew_reaches_the_sidecar_through_its_single_file_m
 
     renewed = x509.load_pem_x509_certificate((node.pki / "apiserver-etcd-client.crt").read_bytes())
     new = renewed.not_valid_after_utc.timestamp()
-
-    async def loaded():
-        return await static_pod.metric("certificate_expiry_timestamp_seconds", role="cert") == new
-
     assert new > old
-    await eventually(loaded)
+    await reaches(static_pod, "certificate_expiry_timestamp_seconds", new, role="cert")
     await static_pod.kubectl("create", "configmap", "renewed")
 
 

@@ -67,7 +67,7 @@ async def test_histories_are_linearizable_through_an_upgrade_from_3_5_to_3_6(fil
         await writes_flow(proxies)
         # The leader goes first, so that it hands over to an old member, which later does so again.
         for member in [await cluster.leader(), *await cluster.followers()]:
-            assert (await member.status(timeout=10)).version.startswith("3.5.")
+            assert (await member.status()).version.startswith("3.5.")
             await member.restart(newer)
             await cluster.wait_healthy()
             await writes_flow(proxies)

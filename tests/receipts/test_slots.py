@@ -7,7 +7,7 @@ import grpc
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.receipts.rig import RECEIPTS, SETTLE, WRITE, assert_unknown, counts
-from tests.support import compare_mod, delete_op, eventually, get_op, put_op
+from tests.support import compare_mod, delete_op, eventually, exceeds, get_op, put_op, reaches
 
 SHORT_LEASE = {"_LEASE_SECONDS": 2, "_RENEW_SECONDS": 0.2}
 
@@ -114,16 +114,10 @@ async def test_slots_are_bounded_and_writes_beyond_them_still_succeed(own_rig):
     await trap.sprung()  # From here on no reply passes, so no slot comes back.
     calls = asyncio.gather(first, *(rig.client.put("settled") for _ in range(22)))
 
-    async def queue_is_full():
-        return await rig.proxy.metric("held_calls") == 20
-
-    async def settles_were_shed():
-        return await rig.proxy.metric("shed_total") >= shed + 3
-
-    await eventually(queue_is_full)
+    await reaches(rig.proxy, "held_calls", 20)
     shed = await rig.proxy.metric("shed_total")
     rig.relay.cut()
-    await eventually(settles_were_shed)
+    await exceeds(rig.proxy, "shed_total", shed + 2)
     rig.relay.heal()
     await calls
     assert (await rig.direct.kv("settled")).version == 23

@@ -5,7 +5,7 @@ import asyncio
 import grpc
 import pytest
 
-from tests.support import eventually
+from tests.support import eventually, reaches
 
 HAS_LEADER = [("hasleader", "true")]
 
@@ -19,14 +19,11 @@ async def test_a_lagging_member_moves_no_watch_backwards(make_cluster, make_rela
     proxy = await make_proxy(relay)
     client, direct = await connect(proxy), await connect(ahead)
 
-    async def usable(count):
-        return await proxy.metric("usable_members") == count
-
     async def resumed_on_the_lagging_member():
         """The proxy leaves that member within a second, so a slow machine may need another try."""
         await cluster.heal()
         relay.heal()
-        await eventually(lambda: usable(2))
+        await reaches(proxy, "usable_members", 2)
         stream = client.watch()
         await stream.create("key")
         await cluster.partition(behind)
