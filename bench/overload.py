@@ -36,8 +36,8 @@ async def overload(cluster):
             peaks.append(peak := paced["rate"])
             runs["600 in flight, kube-apiserver's default limit"].append(limited | {"peak": peak})
             for title, factor, base in (
-                ("2 times the peak", 2, peak),
                 ("1.5 times the peak", 1.5, peak),
+                ("2 times the peak", 2, peak),
                 ("2 times the first row's rate, as a share of that", 2, limited["rate"]),
             ):
                 offered = await steady("offer", SECONDS, rate=round(factor * base), health=True)
