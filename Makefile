@@ -7,7 +7,10 @@ export ETCD_VERSION
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/etcd_retry_proxy/_wire/etcd.proto
 
-.PHONY: test bench soak test-matrix lint tools demo protos
+.PHONY: check test bench soak test-matrix lint tools demo protos
+
+check: lint
+	$(BIN)/pytest tests/unit tests/simulation $(PYTEST_ARGS)
 
 test: tools lint
 	$(BIN)/pytest $(PYTEST_ARGS)
@@ -17,7 +20,7 @@ test-matrix: .venv/.dev
 	set -e; for version in 3.4 3.5 3.6 3.7; do \
 		export ETCD_VERSION=$$version; \
 		$(BIN)/python -m tools.toolchain; \
-		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/deploy --ignore tests/test_install.py $(PYTEST_ARGS); \
+		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/etcd/test_install.py $(PYTEST_ARGS); \
 	done
 
 bench: tools
@@ -26,7 +29,7 @@ bench: tools
 	done
 
 soak: .venv/.dev
-	$(BIN)/python -m tests.linearizability.soak --duration '$(DURATION)'
+	$(BIN)/python -m tests.etcd.linearizability.soak --duration '$(DURATION)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check

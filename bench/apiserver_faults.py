@@ -6,8 +6,8 @@ import time
 import click
 
 from bench.common import front, print_table
-from etcd_retry_proxy._local.cluster import Cluster
-from etcd_retry_proxy._local.faults import strike
+from etcd_retry_proxy._lab.cluster import Cluster
+from etcd_retry_proxy._lab.faults import strike
 from tests.support.kubernetes import Apiserver
 from tests.support.kubernetes_load import KubernetesLoad
 from tools import toolchain

@@ -8,8 +8,8 @@ import tempfile
 import time
 
 from bench.common import Front, print_table
-from etcd_retry_proxy._local.cluster import Cluster
-from etcd_retry_proxy._local.proxy import Proxy
+from etcd_retry_proxy._lab.cluster import Cluster
+from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import Authority, eventually
 from tests.support.kubernetes import Apiserver
 from tools import toolchain

@@ -14,9 +14,9 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import psutil
 
-from etcd_retry_proxy._local.ports import HOST, free_port
-from etcd_retry_proxy._local.process import Process
-from etcd_retry_proxy._local.proxy import Proxy
+from etcd_retry_proxy._lab.ports import HOST, free_port
+from etcd_retry_proxy._lab.process import Process
+from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import run
 from tools import toolchain
 

@@ -4,7 +4,7 @@ import asyncio
 from statistics import median
 
 from bench.common import front, holding, loadgen, print_table
-from etcd_retry_proxy._local.cluster import Cluster
+from etcd_retry_proxy._lab.cluster import Cluster
 from tools import toolchain
 
 SIZES = ((70, 200), (700, 2000))

@@ -8,7 +8,7 @@ from statistics import median
 import click
 
 from bench.common import front, loadgen, print_table
-from etcd_retry_proxy._local.cluster import Cluster
+from etcd_retry_proxy._lab.cluster import Cluster
 from tools import toolchain
 
 FRONTS = ("direct", "grpc-proxy", "bare relay", "proxy", "exactly-once")

@@ -19,9 +19,9 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import click
 import uvloop
 
-from etcd_retry_proxy._local.cluster import Cluster
-from etcd_retry_proxy._local.member import Member
-from etcd_retry_proxy._local.proxy import Proxy
+from etcd_retry_proxy._lab.cluster import Cluster
+from etcd_retry_proxy._lab.member import Member
+from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, Stream, eventually, reaches
 from tools import toolchain

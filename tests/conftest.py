@@ -14,9 +14,9 @@ import secrets
 
 import pytest
 
-from etcd_retry_proxy._local.cluster import Cluster
-from etcd_retry_proxy._local.proxy import Proxy
-from etcd_retry_proxy._local.relay import Relay
+from etcd_retry_proxy._lab.cluster import Cluster
+from etcd_retry_proxy._lab.proxy import Proxy
+from etcd_retry_proxy._lab.relay import Relay
 
 pytest.register_assert_rewrite("tests.support")
 

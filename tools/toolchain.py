@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from etcd_retry_proxy._local.cache import CONDA_ETCD, cached, conda_program
+from etcd_retry_proxy._lab.cache import CONDA_ETCD, cached, conda_program
 
 _GO_MODULES = Path(__file__).parent / "go"
 # The tag spares promtool the SDKs of a dozen clouds.

@@ -1,49 +1,108 @@
-"""What the drivers need from a transport: bytes, metadata, deadlines and statuses.
+"""The contract between the proxy and a transport: bytes, metadata, deadlines and statuses.
 
-Every failure crosses this boundary as an `RpcError`.
+Everything here runs on one event loop and is driven by callbacks, so a call needs no task of its own. These
+rules hold for every port, and `tests/transport/test_contract.py` checks them on each transport:
+
+- A transport never calls back from inside a method of these ports. It does so on a later turn of the loop.
+- A call ends once. After its end, from either side, no callback comes, every method does nothing, and the
+  transport holds no reference to its sink, handler or request.
+- A message is always `bytes`, and a failure always a `Failure`.
+- A deadline is a time on the loop's clock.
 """
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from etcd_retry_proxy._core.address import Address
-from etcd_retry_proxy._core.rpc import Metadata
+from etcd_retry_proxy._core.rpc import Caller, Failure, Metadata
 
 
-class Stream(Protocol):
-    """One side of a streaming call. At most one send and one receive may be under way.
+class Flow(Protocol):
+    """Our side of a stream, toward a member or toward a client."""
 
-    Toward a client that has gone, both raise `ConnectionError`.
-    """
+    @property
+    def writable(self) -> bool:
+        """False while the peer is behind. `send` still queues, and `on_writable` says when to go on."""
 
-    async def send(self, message: bytes) -> None: ...
+    def send(self, message: bytes) -> None: ...
 
-    async def receive(self) -> bytes | None:
-        """The next message, or None once the peer has cleanly finished sending."""
+    def pause(self) -> None:
+        """Deliver no message, and no end that follows one, until `resume`. Only this stream is slowed."""
+
+    def resume(self) -> None: ...
 
 
-class UpstreamStream(Stream, Protocol):
-    """A streaming call to a member. A send on a broken call is dropped; `receive` reports the failure."""
+# Toward members
 
-    async def half_close(self) -> None: ...
+
+class Upstream(Protocol):
+    """A call to a member."""
 
     def cancel(self) -> None:
-        """End the call; a pending or later `receive` fails. Every stream needs this, even a finished one."""
+        """End the call. Its sink hears nothing more."""
+
+    def keep_open(self) -> None:
+        """Exempt the call from `Link.abandon`, as a Lock or a Campaign must be."""
+
+
+class UpstreamStream(Upstream, Flow, Protocol):
+    def half_close(self) -> None: ...
+
+
+class StreamSink(Protocol):
+    def on_message(self, message: bytes) -> None: ...
+
+    def on_writable(self) -> None: ...
+
+    def on_end(self, failure: Failure | None) -> None:
+        """The member's status, after its last message. None means OK."""
+
+
+class ReplySink(Protocol):
+    def on_reply(self, reply: bytes) -> None:
+        """The call ended with status OK and exactly one whole message."""
+
+    def on_failure(self, failure: Failure) -> None: ...
+
+    def on_long_reply(self, size: int, start: bytes, rest: UpstreamStream) -> StreamSink | None:
+        """A reply of `size` bytes has passed the transport's threshold, and `start` is what has come so far.
+
+        Return None to have it gathered for `on_reply`. Otherwise this sink hears nothing more. The returned
+        one gets the remaining bytes in parts, and an end that is None only if the whole reply came with OK.
+        """
 
 
 class Link(Protocol):
-    """One connection to one address. Once lost it stays lost, so it reaches a single server."""
+    """A connection to one server. Once lost it stays lost, and it never closes by itself, on any timer.
 
-    async def connect(self, timeout: float) -> None: ...
+    A failure that the transport worded has the origin `PROXY`. It is `never_sent` only on proof that the
+    server did not process the request. A broken connection gives UNAVAILABLE, and a deadline that passes
+    gives DEADLINE_EXCEEDED, up to 50 ms late.
+    """
+
+    @property
+    def heard_at(self) -> float:
+        """When bytes last arrived or, if the transport cannot know that, a message or a status."""
+
+    async def connect(self, timeout: float) -> None:
+        """Raises `RpcError`, whose message names the cause in an operator's words."""
 
     async def lost(self) -> None:
-        """Return when the connection takes no new calls. Open ones may still finish."""
+        """Return when the link takes no new calls. Open ones may still finish."""
 
-    def unary(self, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> Awaitable[bytes]:
-        """The request may leave before this is awaited. Cancelling the wait cancels the call."""
+    def call(
+        self, path: str, metadata: Metadata, deadline: float | None, request: bytes, sink: ReplySink
+    ) -> Upstream:
+        """Start a unary call. It never raises: a link that is lost tells the sink so."""
 
-    def stream(self, path: str, metadata: Metadata, timeout: float | None) -> UpstreamStream: ...
+    def stream(
+        self, path: str, metadata: Metadata, deadline: float | None, sink: StreamSink
+    ) -> UpstreamStream: ...
+
+    def abandon(self) -> None:
+        """Give the link up as dead: it is lost, and every call fails but those that are kept open."""
 
     async def close(self) -> None:
         """Wait for the open calls, then close. Cancelling this closes at once."""
@@ -52,32 +111,65 @@ class Link(Protocol):
 Dial = Callable[[Address], Link]
 
 
-@dataclass(slots=True)
-class Caller:
-    """What a client said about its call, besides the messages."""
-
-    metadata: Metadata = ()
-    deadline: float | None = None
-    """On the event loop's clock."""
-    trusted: bool = True
-    """May act as the proxy's client certificate when it has no token."""
+# Toward clients
 
 
-UnaryHandler = Callable[[Caller, bytes], Awaitable[bytes]]
-StreamHandler = Callable[[Caller, Stream], Awaitable[None]]
+class ClientStream(Flow, Protocol):
+    def end(self, failure: Failure | None) -> None:
+        """Send the status, after all that is queued. None means OK."""
+
+
+class Responder(Protocol):
+    """Answers one unary call."""
+
+    def reply(self, reply: bytes) -> None: ...
+
+    def fail(self, failure: Failure) -> None: ...
+
+    def reply_in_parts(self, size: int, head: bytes) -> ClientStream | None:
+        """Begin a reply of `size` bytes with `head`; each `send` adds a part. None if it cannot be done.
+
+        If the stream is ended with a failure, the client reports that failure and never a shorter reply.
+        """
+
+
+class CallHandler(Protocol):
+    def on_cancel(self) -> None:
+        """The client has cancelled the call or gone away."""
+
+    def on_writable(self) -> None: ...
+
+
+class StreamHandler(CallHandler, Protocol):
+    def on_message(self, message: bytes) -> None: ...
+
+    def on_half_close(self) -> None: ...
 
 
 class Service(Protocol):
-    """What a listener serves. A handler is cancelled when its caller gives up."""
+    """What a listener serves. It may answer before it returns, and it ends each call by its deadline."""
 
-    def unary_handler(self, path: str) -> UnaryHandler | None:
-        """The handler of a method known to be unary."""
+    def is_unary(self, path: str) -> bool:
+        """Any other method is served as a two-way stream, which on the wire every shape is."""
 
-    def stream_handler(self, path: str) -> StreamHandler:
-        """The handler of any other method: on the wire, every shape is a two-way stream."""
+    def call(self, path: str, caller: Caller, request: bytes, responder: Responder) -> CallHandler: ...
 
-    def refused_unread(self, path: str, calls: int) -> None:
-        """Count calls that the listener had no time for."""
+    def stream(self, path: str, caller: Caller, client: ClientStream) -> StreamHandler: ...
+
+
+class Listener(Protocol):
+    async def start(self) -> None:
+        """Raises OSError, with a message for the user, if an address cannot be had."""
+
+    def stop_accepting(self) -> None:
+        """Take no new connection or call. Open calls go on."""
+
+    async def close(self) -> None:
+        """End what is still open with UNAVAILABLE: clients resume their streams, and repeat no write."""
+
+
+Http1 = Callable[[bool], asyncio.Protocol]
+"""Makes the protocol for a connection that speaks HTTP/1.1, given whether its caller is trusted."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,6 @@ from importlib.metadata import version
 
 import uvloop
 
-from etcd_retry_proxy._calls.context import first_of
 from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.records import CallEnded, Levels, Record, ViewChanged
@@ -22,6 +21,7 @@ from etcd_retry_proxy._telemetry.snapshot import Snapshot
 from etcd_retry_proxy._transport.certificates import CertificateFiles
 from etcd_retry_proxy._transport.listener import Listener
 from etcd_retry_proxy._transport.upstream import dial
+from etcd_retry_proxy._waiting import first_of
 
 
 class StartupError(Exception):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import pytest
 
-from etcd_retry_proxy._local.cluster import Cluster
-from etcd_retry_proxy._local.faults import strike
-from etcd_retry_proxy._local.process import Process
-from etcd_retry_proxy._local.proxy import Proxy
+from etcd_retry_proxy._lab.cluster import Cluster
+from etcd_retry_proxy._lab.faults import strike
+from etcd_retry_proxy._lab.process import Process
+from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import eventually, exceeds, reaches, run
 from tests.support.kubernetes import Apiserver
 from tests.support.kubernetes_load import KubernetesLoad

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from etcd_retry_proxy._local.faults import strike
+from etcd_retry_proxy._lab.faults import strike
 from tests.support import STEADY_LEADER
 from tests.support.kubernetes_load import KubernetesLoad
 

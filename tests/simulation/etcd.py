@@ -8,8 +8,8 @@ import asyncio
 from dataclasses import dataclass
 from functools import cache
 
-from etcd_retry_proxy._calls.connection import QUORUM_READ
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
+from etcd_retry_proxy._members.links import QUORUM_READ
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.store import Store, as_reply, as_txn, refusal, writes
 

@@ -10,8 +10,7 @@ from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core import records
 from etcd_retry_proxy._core.address import parse_endpoint
-from etcd_retry_proxy._core.rpc import Failure, RpcError
-from etcd_retry_proxy._ports import Caller
+from etcd_retry_proxy._core.rpc import Caller, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation import faults
 from tests.simulation.clock import VirtualLoop
@@ -83,7 +82,7 @@ class Schedule:
         self._settings = _settings(*flags)
         self._proxy = Proxy(self._settings, self._network.dial, self._emit, random.Random(self.seed))
         # A set of callbacks is called in the order of their memory addresses, which no seed could replay.
-        self._listeners = self._proxy._context.pool.listeners = _OrderedSet()
+        self._listeners = self._proxy._context.members.listeners = _OrderedSet()
         running = asyncio.create_task(self._proxy.run())
         chosen = rng.choices(faults.PASSING, k=rng.randint(1, 4))
         if rng.random() < 0.15:

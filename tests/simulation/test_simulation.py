@@ -8,9 +8,9 @@ import pytest
 
 from etcd_retry_proxy._calls import attempts
 from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._core import outcomes, receipts
-from etcd_retry_proxy._core.ledger import Ledger
-from etcd_retry_proxy._core.limits import HoldQueue
+from etcd_retry_proxy._core.retry import outcomes, receipts
+from etcd_retry_proxy._core.retry.ledger import Ledger
+from etcd_retry_proxy._core.retry.limits import HoldQueue
 from tests.simulation import faults
 from tests.simulation.schedule import Schedule
 from tests.support import run

@@ -1,4 +1,4 @@
-"""What the tests share. The fixtures are in `conftest.py`, the servers in `etcd_retry_proxy._local`."""
+"""What the tests share. The fixtures are in `conftest.py`, the servers in `etcd_retry_proxy._lab`."""
 
 from tests.support.certs import Authority, Identity
 from tests.support.etcd import Etcd, Stream, compare_mod, delete_op, get_op, prefix_end, put_op

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from etcd_retry_proxy._local.member import Tls
+from etcd_retry_proxy._lab.member import Tls
 from etcd_retry_proxy._ports import Pem
 
 _YEAR = datetime.timedelta(days=365)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import aiohttp
 
-from etcd_retry_proxy._local.ports import HOST, free_port
-from etcd_retry_proxy._local.process import Process
-from etcd_retry_proxy._local.scrape import Metrics
+from etcd_retry_proxy._lab.ports import HOST, free_port
+from etcd_retry_proxy._lab.process import Process
+from etcd_retry_proxy._lab.scrape import Metrics
 from tests.support.certs import Authority
 from tests.support.running import run
 from tools import toolchain

@@ -8,8 +8,8 @@ from collections import Counter
 
 import aiohttp
 
-from etcd_retry_proxy._local.load import Users
-from etcd_retry_proxy._local.report import Request
+from etcd_retry_proxy._lab.load import Users
+from etcd_retry_proxy._lab.report import Request
 
 # A pod template has a list to append to, and nothing acts on it.
 _OBJECTS = "/api/v1/namespaces/default/podtemplates"

@@ -6,19 +6,19 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Final, Generic, TypeVar
 
-from etcd_retry_proxy._calls.connection import Connection
-from etcd_retry_proxy._calls.context import discard_task
 from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._core import outcomes
-from etcd_retry_proxy._core.ledger import Ledger
-from etcd_retry_proxy._core.limits import backoff_seconds
-from etcd_retry_proxy._core.methods import Plan, Route
-from etcd_retry_proxy._core.outcomes import Verdict
 from etcd_retry_proxy._core.records import BudgetExhausted, Resolution, Retried, WriteDoubted
+from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.retry.ledger import Ledger
+from etcd_retry_proxy._core.retry.limits import backoff_seconds
+from etcd_retry_proxy._core.retry.methods import Plan, Route
+from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, RpcError
+from etcd_retry_proxy._members.links import MemberLinks
+from etcd_retry_proxy._waiting import discard_task
 
 Reply = TypeVar("Reply")
-Send = Callable[[Connection, str, bytes, Metadata, float | None], Awaitable[Reply]]
+Send = Callable[[MemberLinks, str, bytes, Metadata, float | None], Awaitable[Reply]]
 
 # A proposal that survived a change of leader is answered well within this.
 _NEW_TERM_SECONDS: Final = 1.0
@@ -26,7 +26,7 @@ _MAX_OPEN: Final = 4
 
 
 def send_unary(
-    connection: Connection, path: str, request: bytes, metadata: Metadata, timeout: float | None
+    connection: MemberLinks, path: str, request: bytes, metadata: Metadata, timeout: float | None
 ) -> Awaitable[bytes]:
     return connection.calls.unary(path, request, metadata, timeout)
 
@@ -34,7 +34,7 @@ def send_unary(
 @dataclass(slots=True)
 class _Attempt(Generic[Reply]):
     task: asyncio.Future[Reply]
-    connection: Connection
+    connection: MemberLinks
     term: int
     to_leader: bool
     sent_at: float
@@ -65,7 +65,7 @@ class Attempts(Generic[Reply]):
         self._open: list[_Attempt[Reply]] = []
 
     @property
-    def last_connection(self) -> Connection | None:
+    def last_connection(self) -> MemberLinks | None:
         return self._last.connection if self._last else None
 
     def interrupt(self) -> None:
@@ -74,7 +74,7 @@ class Attempts(Generic[Reply]):
         self._flight.wake()
 
     async def run(self) -> Reply:
-        flight, ledger, listeners = self._flight, self.ledger, self._context.pool.listeners
+        flight, ledger, listeners = self._flight, self.ledger, self._context.members.listeners
         listeners.add(flight.wake)
         try:
             while ledger.result is None:
@@ -100,7 +100,7 @@ class Attempts(Generic[Reply]):
             try:
                 reply = attempt.task.result()
                 if isinstance(reply, bytes):
-                    self._context.pool.learn_from(attempt.connection.member, reply)
+                    self._context.members.learn_from(attempt.connection.member, reply)
             except RpcError as error:
                 self._failed(attempt, error.failure)
                 error.__traceback__ = None  # Or a cycle through this frame would keep the request in memory.
@@ -123,7 +123,7 @@ class Attempts(Generic[Reply]):
                 self._failures, failover=failover, chance=context.random.random()
             )
             self._flight.troubled(verdict.reason, now)
-            context.pool.attempt_failed(attempt.connection.member, verdict)
+            context.members.attempt_failed(attempt.connection.member, verdict)
 
     def _act(self, now: float) -> float:
         """Send if it is time to, and return when to look again. Raise to give up."""
@@ -160,23 +160,23 @@ class Attempts(Generic[Reply]):
         if attempt.connection.member.left:
             return now
         # A new term can lose a proposal without a word. It never loses a read.
-        if self._plan.route is Route.LEADER and self._context.pool.cluster.term > attempt.term:
+        if self._plan.route is Route.LEADER and self._context.members.cluster.term > attempt.term:
             attempt.overdue_at = min(attempt.overdue_at, now + _NEW_TERM_SECONDS)
         return attempt.overdue_at
 
-    def _target(self) -> Connection | None:
-        pool = self._context.pool
-        connection = pool.route(self._plan.route)
+    def _target(self) -> MemberLinks | None:
+        members = self._context.members
+        connection = members.route(self._plan.route)
         if self._open and (
             len(self._open) >= _MAX_OPEN
-            or any(a.connection is connection and a.term == pool.cluster.term for a in self._open)
+            or any(a.connection is connection and a.term == members.cluster.term for a in self._open)
         ):
             return None
         return connection
 
-    def _start(self, connection: Connection, now: float) -> None:
+    def _start(self, connection: MemberLinks, now: float) -> None:
         context, flight = self._context, self._flight
-        cluster = context.pool.cluster
+        cluster = context.members.cluster
         if self._last is not None:
             self._account_for_retry(self._last, connection, now)
         metadata = connection.metadata_for(flight.caller, needs_leader=self._plan.needs_leader)
@@ -187,10 +187,10 @@ class Attempts(Generic[Reply]):
         self._open.append(self._last)
         self.ledger.sent()
 
-    def _account_for_retry(self, last: _Attempt[Reply], connection: Connection, now: float) -> None:
+    def _account_for_retry(self, last: _Attempt[Reply], connection: MemberLinks, now: float) -> None:
         context, name = self._context, self._flight.method.name
         verdict = self._verdict if last.task.done() else None
-        moved = connection is not last.connection or context.pool.cluster.term != last.term
+        moved = connection is not last.connection or context.members.cluster.term != last.term
         if not (moved or (verdict and verdict.stale_view) or context.budget.withdraw(now)):
             context.emit(BudgetExhausted(name))
             raise RpcError(self._last_refusal())

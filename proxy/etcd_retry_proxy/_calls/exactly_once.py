@@ -6,16 +6,17 @@ from dataclasses import replace
 from typing import Final
 
 from etcd_retry_proxy._calls.attempts import Attempts, forward
-from etcd_retry_proxy._calls.connection import Connection
-from etcd_retry_proxy._calls.context import discard_task
 from etcd_retry_proxy._calls.flight import Flight
 from etcd_retry_proxy._calls.slots import Slots
-from etcd_retry_proxy._core import methods, outcomes, receipts, versions
+from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.metadata import has_token
-from etcd_retry_proxy._core.methods import Plan
-from etcd_retry_proxy._core.receipts import Fate, Fence, Skip, Slot, Write
 from etcd_retry_proxy._core.records import ReceiptSkipped, Resolution, Retried, WriteDoubted
+from etcd_retry_proxy._core.retry import methods, outcomes, receipts
+from etcd_retry_proxy._core.retry.methods import Plan
+from etcd_retry_proxy._core.retry.receipts import Fate, Fence, Skip, Slot, Write
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
+from etcd_retry_proxy._members.links import MemberLinks
+from etcd_retry_proxy._waiting import discard_task
 
 COVERED: Final = (methods.PUT, methods.DELETE_RANGE, methods.TRANSACTION)
 _MAX_CHANGED_SLOTS: Final = 3
@@ -58,7 +59,7 @@ async def _with_receipts(flight: Flight, write: Write, slots: Slots) -> bytes | 
 
 
 def _obstacle(flight: Flight, write: Write) -> Skip | None:
-    members = flight.context.pool.cluster.members
+    members = flight.context.members.cluster.members
     for member in members:
         if member.report.no_space:
             return Skip.NO_SPACE
@@ -71,7 +72,7 @@ def _obstacle(flight: Flight, write: Write) -> Skip | None:
 
 
 def _send_as_txn(
-    connection: Connection, _path: str, request: bytes, metadata: Metadata, timeout: float | None
+    connection: MemberLinks, _path: str, request: bytes, metadata: Metadata, timeout: float | None
 ) -> Awaitable[bytes]:
     return connection.calls.unary(methods.TRANSACTION.path, request, metadata, timeout)
 

@@ -6,11 +6,10 @@ from typing import Final
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._core.metadata import HAS_LEADER
-from etcd_retry_proxy._core.methods import Method
-from etcd_retry_proxy._core.outcomes import DEADLINE_PASSED, HOLD_FULL, NO_MEMBER
 from etcd_retry_proxy._core.records import Shed
-from etcd_retry_proxy._core.rpc import Failure, RpcError
-from etcd_retry_proxy._ports import Caller
+from etcd_retry_proxy._core.retry.methods import Method
+from etcd_retry_proxy._core.retry.outcomes import DEADLINE_PASSED, HOLD_FULL, NO_MEMBER
+from etcd_retry_proxy._core.rpc import Caller, Failure, RpcError
 
 # Lets the caller's own timer fire first, so that it sees what a direct call would show it.
 _DEADLINE_SLACK_SECONDS: Final = 0.05

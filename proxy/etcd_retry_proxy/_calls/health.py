@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
+from etcd_retry_proxy._awaitable_ports import Stream
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin, RpcError
-from etcd_retry_proxy._ports import Stream
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _POLL_SECONDS: Final = 0.5

@@ -5,12 +5,12 @@ import math
 from typing import Final
 
 from etcd_retry_proxy._calls.attempts import Attempts
-from etcd_retry_proxy._calls.connection import Connection, catch_up, was_answered
 from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._core import methods, outcomes
-from etcd_retry_proxy._core.membership import Change, learners
 from etcd_retry_proxy._core.records import Resolution, Retried, WriteDoubted
+from etcd_retry_proxy._core.retry import methods, outcomes
+from etcd_retry_proxy._core.retry.membership import Change, learners
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, RpcError
+from etcd_retry_proxy._members.links import MemberLinks, catch_up, was_answered
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 CHANGES: Final = (methods.MEMBER_ADD, methods.MEMBER_PROMOTE, methods.MEMBER_REMOVE, methods.MEMBER_UPDATE)
@@ -39,14 +39,14 @@ async def change_members(flight: Flight, request: bytes, turn: asyncio.Lock) -> 
     finally:
         # Lists and other callers' turns are time spent on etcd too, not the proxy's overhead.
         flight.upstream_seconds = flight.context.loop.time() - started_at - flight.held_seconds
-        flight.context.pool.probe_now()
+        flight.context.members.probe_now()
         if call.in_doubt:
             flight.context.emit(WriteDoubted(flight.method.name, resolution))
 
 
 def _attempts(flight: Flight, request: bytes, seconds: float) -> Attempts[bytes]:
     async def send(
-        connection: Connection, path: str, body: bytes, metadata: Metadata, left: float | None
+        connection: MemberLinks, path: str, body: bytes, metadata: Metadata, left: float | None
     ) -> bytes:
         return await connection.calls.unary(path, body, metadata, min(left or seconds, seconds))
 
@@ -170,7 +170,7 @@ class _ChangeCall:
         """The current members, or None if the caller may not list them."""
 
         async def send(
-            connection: Connection, path: str, body: bytes, metadata: Metadata, left: float | None
+            connection: MemberLinks, path: str, body: bytes, metadata: Metadata, left: float | None
         ) -> bytes:
             await catch_up(connection.calls, metadata, left)  # etcd 3.4 has no linearizable list.
             return await connection.calls.unary(path, body, metadata, left)

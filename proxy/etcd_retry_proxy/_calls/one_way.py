@@ -2,14 +2,14 @@
 
 import asyncio
 
+from etcd_retry_proxy._awaitable_ports import Stream, UpstreamStream
 from etcd_retry_proxy._calls.attempts import Attempts
-from etcd_retry_proxy._calls.connection import Connection
-from etcd_retry_proxy._calls.context import discard_task
 from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._core import methods, outcomes
-from etcd_retry_proxy._core.methods import Plan, Route, Safety
+from etcd_retry_proxy._core.retry import methods, outcomes
+from etcd_retry_proxy._core.retry.methods import Plan, Route, Safety
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
-from etcd_retry_proxy._ports import Stream, UpstreamStream
+from etcd_retry_proxy._members.links import MemberLinks
+from etcd_retry_proxy._waiting import discard_task
 
 
 async def relay_server_stream(flight: Flight, client: Stream, plan: Plan, request: bytes) -> None:
@@ -18,8 +18,8 @@ async def relay_server_stream(flight: Flight, client: Stream, plan: Plan, reques
     observing = flight.method is methods.OBSERVE
 
     async def begin(
-        connection: Connection, path: str, request: bytes, metadata: Metadata, timeout: float | None
-    ) -> tuple[Connection, UpstreamStream, bytes | None]:
+        connection: MemberLinks, path: str, request: bytes, metadata: Metadata, timeout: float | None
+    ) -> tuple[MemberLinks, UpstreamStream, bytes | None]:
         # A snapshot or a list is bulk, and must not delay watches.
         stream = (connection.streams if observing else connection.calls).stream(path, metadata, timeout)
         opened.append(stream)
@@ -32,7 +32,7 @@ async def relay_server_stream(flight: Flight, client: Stream, plan: Plan, reques
         if observing and connection.member.left:
             stream.cancel()
 
-    listeners = flight.context.pool.listeners
+    listeners = flight.context.members.listeners
     try:
         connection, stream, message = await Attempts(flight, plan, request, begin).run()
         for other in opened:
@@ -51,13 +51,13 @@ async def relay_server_stream(flight: Flight, client: Stream, plan: Plan, reques
 
 async def relay_unknown(flight: Flight, client: Stream) -> None:
     """Send it once, to the leader, as it came: it may be a write."""
-    pool = flight.context.pool
-    pool.listeners.add(flight.wake)
+    members = flight.context.members
+    members.listeners.add(flight.wake)
     try:
-        while (connection := pool.route(Route.LEADER)) is None:
+        while (connection := members.route(Route.LEADER)) is None:
             await flight.hold_within_limit("no_leader")
     finally:
-        pool.listeners.discard(flight.wake)
+        members.listeners.discard(flight.wake)
     metadata = connection.metadata_for(flight.caller, needs_leader=False)
     upstream = connection.calls.stream(
         flight.method.path, metadata, flight.timeout(flight.context.loop.time())

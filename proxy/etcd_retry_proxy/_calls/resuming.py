@@ -7,17 +7,17 @@ from typing import Final
 
 from google.protobuf.message import DecodeError
 
-from etcd_retry_proxy._calls.connection import Connection, catch_up
-from etcd_retry_proxy._calls.context import discard_task, wait_for_event
+from etcd_retry_proxy._awaitable_ports import Stream, UpstreamStream
 from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._core import outcomes
-from etcd_retry_proxy._core.limits import backoff_seconds
 from etcd_retry_proxy._core.metadata import HAS_LEADER
-from etcd_retry_proxy._core.methods import Route, Safety
 from etcd_retry_proxy._core.records import StreamResumed
+from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.retry.limits import backoff_seconds
+from etcd_retry_proxy._core.retry.methods import Route, Safety
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin, RpcError
-from etcd_retry_proxy._core.streams import StreamState
-from etcd_retry_proxy._ports import Stream, UpstreamStream
+from etcd_retry_proxy._core.streams.base import StreamState
+from etcd_retry_proxy._members.links import MemberLinks, catch_up
+from etcd_retry_proxy._waiting import discard_task, wait_for_event
 
 _TICK_SECONDS: Final = 3.0
 _FIRST_IMPATIENT_SECONDS: Final = 0.01
@@ -36,12 +36,12 @@ class ResumingStream:
 
     def __init__(self, flight: Flight, client: Stream, state: StreamState) -> None:
         self._flight = flight
-        self._context, self._pool = flight.context, flight.context.pool
+        self._context, self._members = flight.context, flight.context.members
         self._route = flight.method.plan.route
         self._client = client
         self._state = state
-        self._epoch = self._pool.cluster.epoch
-        self._connection: Connection | None = None
+        self._epoch = self._members.cluster.epoch
+        self._connection: MemberLinks | None = None
         self._upstream: UpstreamStream | None = None
         self._sender: asyncio.Task[None] | None = None
         self._why_lost = ""
@@ -57,17 +57,17 @@ class ResumingStream:
     async def run(self) -> None:
         reader = asyncio.create_task(self._read_client())
         reader.add_done_callback(self._helper_ended)
-        self._pool.listeners.add(self._view_changed)
+        self._members.listeners.add(self._view_changed)
         try:
             while connection := await self._await_member():
                 await self._pump(connection)
         finally:
-            self._pool.listeners.discard(self._view_changed)
+            self._members.listeners.discard(self._view_changed)
             self._timer.cancel()
             self._drop("")
             discard_task(reader)
 
-    async def _await_member(self) -> Connection | None:
+    async def _await_member(self) -> MemberLinks | None:
         """The member to continue on, or None when the stream is finished."""
         loop = self._context.loop
         not_before = loop.time() + (self._backoff(self._failures) if self._failures else 0)
@@ -79,7 +79,7 @@ class ResumingStream:
             if self._state.finished:
                 return None
             now = loop.time()
-            if now >= not_before and (connection := self._pool.route(self._route)):
+            if now >= not_before and (connection := self._members.route(self._route)):
                 return connection
             if now >= give_up_at:
                 raise RpcError(outcomes.NO_MEMBER)
@@ -95,8 +95,8 @@ class ResumingStream:
             HAS_LEADER in self._flight.caller.metadata and self._context.settings.retry_window
         ) or math.inf
 
-    async def _pump(self, connection: Connection) -> None:
-        flight, state, cluster, member = self._flight, self._state, self._pool.cluster, connection.member
+    async def _pump(self, connection: MemberLinks) -> None:
+        flight, state, cluster, member = self._flight, self._state, self._members.cluster, connection.member
         metadata = connection.metadata_for(flight.caller, needs_leader=True)
         upstream = None
         try:
@@ -119,7 +119,7 @@ class ResumingStream:
             if self._upstream is upstream:
                 self._failed(connection, error.failure)
 
-    def _attach(self, connection: Connection, upstream: UpstreamStream) -> None:
+    def _attach(self, connection: MemberLinks, upstream: UpstreamStream) -> None:
         if self._why_lost:
             self._context.emit(
                 StreamResumed(self._flight.method.name, self._why_lost, connection.member.endpoint)
@@ -131,7 +131,7 @@ class ResumingStream:
         if self._state.impatient:
             self._tick_in(_FIRST_IMPATIENT_SECONDS)
 
-    def _failed(self, connection: Connection, failure: Failure) -> None:
+    def _failed(self, connection: MemberLinks, failure: Failure) -> None:
         verdict = outcomes.verdict_of(failure, Safety.REPEATABLE)
         if self._why_lost and failure.message in outcomes.TOKEN_ERRORS:
             self._end(RpcError(outcomes.REOPEN))
@@ -142,7 +142,7 @@ class ResumingStream:
         else:
             self._failures += 1
             self._drop(verdict.reason)
-            self._pool.attempt_failed(connection.member, verdict)
+            self._members.attempt_failed(connection.member, verdict)
 
     def _drop(self, reason: str) -> None:
         """Leave the upstream stream at once, even while the client is not reading."""
@@ -163,7 +163,7 @@ class ResumingStream:
             self._end(error)
 
     def _view_changed(self) -> None:
-        connection, epoch = self._connection, self._pool.cluster.epoch
+        connection, epoch = self._connection, self._members.cluster.epoch
         if epoch is not self._epoch:
             self._epoch = epoch
             self._drop("restore")
@@ -172,7 +172,7 @@ class ResumingStream:
             self._flight.wake()
         elif connection.member.left:
             self._drop(connection.member.state)
-        elif self._route is Route.LEADER and self._pool.route(self._route) not in (None, connection):
+        elif self._route is Route.LEADER and self._members.route(self._route) not in (None, connection):
             # A follower's forward to a dead leader would hold a renewal for 7 s.
             self._drop("leader_changed")
 
@@ -180,7 +180,7 @@ class ResumingStream:
         state = self._state
         while (request := await self._client.receive()) is not None:
             try:
-                state.from_client(request, self._pool.cluster.revision)
+                state.from_client(request, self._members.cluster.revision)
             except DecodeError:
                 raise RpcError(_UNREADABLE) from None
             if state.impatient:
@@ -192,7 +192,7 @@ class ResumingStream:
         if state.finished:
             self._drop("")
 
-    async def _write_upstream(self, connection: Connection, upstream: UpstreamStream) -> None:
+    async def _write_upstream(self, connection: MemberLinks, upstream: UpstreamStream) -> None:
         state = self._state
         while True:
             if state.to_member:
@@ -205,7 +205,7 @@ class ResumingStream:
             else:
                 await wait_for_event(self._outgoing, None)
 
-    async def _catch_up(self, connection: Connection) -> None:
+    async def _catch_up(self, connection: MemberLinks) -> None:
         """A read that an election fails is no reason to move the stream and all its other watches."""
         metadata = connection.metadata_for(self._flight.caller, needs_leader=True)
         for failures in itertools.count(1):
@@ -216,7 +216,7 @@ class ResumingStream:
                 verdict = outcomes.verdict_of(error.failure, Safety.REPEATABLE)
                 if not verdict.passes:
                     raise
-                self._pool.attempt_failed(connection.member, verdict)
+                self._members.attempt_failed(connection.member, verdict)
             await asyncio.sleep(self._backoff(failures))
 
     async def _flush(self) -> None:
@@ -245,7 +245,7 @@ class ResumingStream:
         if now - self._awake_since >= self._window and not self._context.has_leader:
             self._end(RpcError(outcomes.NO_MEMBER))
             return
-        self._state.tick(self._pool.cluster.revision)
+        self._state.tick(self._members.cluster.revision)
         if self._state.to_member:
             self._outgoing.set()
         self._tick_in(min(2 * waited, _TICK_SECONDS) if self._state.impatient else _TICK_SECONDS)

@@ -8,26 +8,27 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Final, TypeVar
 
+from etcd_retry_proxy._awaitable_ports import Dial, Stream, StreamHandler, UnaryHandler
 from etcd_retry_proxy._calls import exactly_once, health, joins, one_way
 from etcd_retry_proxy._calls.attempts import forward
 from etcd_retry_proxy._calls.context import Context
-from etcd_retry_proxy._calls.endpoints import Endpoints
 from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._calls.pool import Pool
 from etcd_retry_proxy._calls.resuming import ResumingStream
-from etcd_retry_proxy._calls.saved_members import SavedMembers
 from etcd_retry_proxy._calls.slots import Slots
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core import methods, outcomes, view
-from etcd_retry_proxy._core.cluster import Cluster
-from etcd_retry_proxy._core.identity import Identity
-from etcd_retry_proxy._core.keepalive import KeepAliveState
-from etcd_retry_proxy._core.limits import HoldQueue, RetryBudget
-from etcd_retry_proxy._core.methods import Method, Plan, Safety, Shape
+from etcd_retry_proxy._core.cluster import summary
+from etcd_retry_proxy._core.cluster.identity import Identity
+from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.records import CallEnded, Emit, Levels, Overloaded, Problem, Retried
-from etcd_retry_proxy._core.rpc import Failure, RpcError
-from etcd_retry_proxy._core.watch import WatchState
-from etcd_retry_proxy._ports import Caller, Dial, Stream, StreamHandler, UnaryHandler
+from etcd_retry_proxy._core.retry import methods, outcomes
+from etcd_retry_proxy._core.retry.limits import HoldQueue, RetryBudget
+from etcd_retry_proxy._core.retry.methods import Method, Plan, Safety, Shape
+from etcd_retry_proxy._core.rpc import Caller, Failure, RpcError
+from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
+from etcd_retry_proxy._core.streams.watch import WatchState
+from etcd_retry_proxy._members.discovery import Discovery
+from etcd_retry_proxy._members.members import Members
+from etcd_retry_proxy._members.saved_members import SavedMembers
 
 T = TypeVar("T")
 
@@ -42,10 +43,10 @@ class Proxy:
         saved = SavedMembers(settings.state_dir, settings.endpoints, emit) if settings.state_dir else None
         names = [str(endpoint) for endpoint in settings.endpoints]
         identity = Identity(names, pinned=settings.cluster_id, remembered=saved.cluster_id if saved else None)
-        pool = Pool(Cluster(names, identity, loop.time()), emit)
+        members = Members(settings, Cluster(names, identity, loop.time()), emit)
         holds = HoldQueue(settings.max_held_calls, settings.max_held_bytes)
-        self._context = Context(settings, pool, emit, RetryBudget(loop.time()), holds, loop, rng)
-        self._endpoints = Endpoints(self._context, dial, saved)
+        self._context = Context(settings, members, emit, RetryBudget(loop.time()), holds, loop, rng)
+        self._endpoints = Discovery(members, dial, saved)
         self._slots = Slots(self._context) if settings.exactly_once else None
         self._membership_turn = asyncio.Lock()
         self._open_calls = 0
@@ -60,7 +61,7 @@ class Proxy:
                 if self._slots is not None:
                     group.create_task(self._slots.run())
         finally:
-            await self._context.pool.close()
+            await self._context.members.close()
 
     async def drain(self, more_to_come: Callable[[], bool] = lambda: False) -> None:
         """Return when no call is in flight but streams and waiting locks, which have no end to wait for."""
@@ -76,7 +77,7 @@ class Proxy:
     def not_ready(self) -> str:
         if self._draining:
             return "shutting down"
-        return "" if self._context.has_leader else view.why_no_leader(self._context.pool.view)
+        return "" if self._context.has_leader else summary.why_no_leader(self._context.members.view)
 
     def levels(self) -> Levels:
         context = self._context
@@ -89,6 +90,7 @@ class Proxy:
             retry_budget_tokens=context.budget.tokens(context.loop.time()),
             receipt_slots=0 if self._slots is None else len(self._slots),
             open_streams=dict(self._open_streams),
+            members=context.members.levels(),
         )
 
     def unary_handler(self, path: str) -> UnaryHandler | None:
@@ -156,7 +158,7 @@ class Proxy:
         self._open_streams[method.name] += 1
         try:
             if method is methods.WATCH:
-                await ResumingStream(flight, client, WatchState(self._context.pool.cluster.epoch)).run()
+                await ResumingStream(flight, client, WatchState(self._context.members.cluster.epoch)).run()
             elif method is methods.KEEP_ALIVE:
                 await ResumingStream(flight, client, KeepAliveState()).run()
             elif method.shape is Shape.SERVER_STREAM:

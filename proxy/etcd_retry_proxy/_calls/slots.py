@@ -6,16 +6,16 @@ import itertools
 from typing import Final
 
 from etcd_retry_proxy._calls.attempts import forward
-from etcd_retry_proxy._calls.context import Context, wait_for_event
+from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._calls.login import Login
-from etcd_retry_proxy._core import methods, outcomes, receipts
-from etcd_retry_proxy._core.methods import Method, Route, Safety
-from etcd_retry_proxy._core.outcomes import Outcome
-from etcd_retry_proxy._core.receipts import Skip, Slot
 from etcd_retry_proxy._core.records import Problem
-from etcd_retry_proxy._core.rpc import Failure, Metadata, RpcError
-from etcd_retry_proxy._ports import Caller
+from etcd_retry_proxy._core.retry import methods, outcomes, receipts
+from etcd_retry_proxy._core.retry.methods import Method, Route, Safety
+from etcd_retry_proxy._core.retry.outcomes import Outcome
+from etcd_retry_proxy._core.retry.receipts import Skip, Slot
+from etcd_retry_proxy._core.rpc import Caller, Failure, Metadata, RpcError
+from etcd_retry_proxy._members.login import Login
+from etcd_retry_proxy._waiting import wait_for_event
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 MAX_SLOTS: Final = 1024
@@ -30,7 +30,7 @@ _REVOKE_SECONDS: Final = 2.0
 class Slots:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.login = Login(context, self._send)
+        self.login = Login(context.members, self._send)
         """Every call made through it is sent again until it is answered, so it must be safe to repeat."""
         process = f"{context.random.getrandbits(64):016x}"
         self._names = (f"{context.settings.receipt_prefix}{process}/{n}".encode() for n in itertools.count())
@@ -38,7 +38,7 @@ class Slots:
         self._lent = 0
         self._retired: list[bytes] = []
         self._generation = 0
-        self._epoch = context.pool.cluster.epoch
+        self._epoch = context.members.cluster.epoch
         self._lease_id = 0
         self._renewed_at = 0.0
         self._batch = _BATCH
@@ -62,7 +62,7 @@ class Slots:
                 await flight.hold_within_limit("no_slot")
         except RpcError:
             # On a healthy cluster, the want of a slot must not fail a write.
-            if self._context.pool.route(Route.LEADER) is None:
+            if self._context.members.route(Route.LEADER) is None:
                 raise
             return Skip.NO_SLOT
         else:
@@ -167,8 +167,8 @@ class Slots:
         return _RENEW_SECONDS
 
     def _notice_restore(self) -> None:
-        if self._epoch is not self._context.pool.cluster.epoch:
-            self._epoch = self._context.pool.cluster.epoch
+        if self._epoch is not self._context.members.cluster.epoch:
+            self._epoch = self._context.members.cluster.epoch
             self._lose_lease()
 
     def _lose_lease(self) -> None:

@@ -10,14 +10,14 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from etcd_retry_proxy._local.cache import find_etcd
-from etcd_retry_proxy._local.cluster import Cluster
-from etcd_retry_proxy._local.faults import strike
-from etcd_retry_proxy._local.load import Load
-from etcd_retry_proxy._local.process import LocalError
-from etcd_retry_proxy._local.proxy import METRIC_PREFIX, Proxy
-from etcd_retry_proxy._local.report import Report
-from etcd_retry_proxy._local.scrape import Metrics
+from etcd_retry_proxy._lab.cache import find_etcd
+from etcd_retry_proxy._lab.cluster import Cluster
+from etcd_retry_proxy._lab.faults import strike
+from etcd_retry_proxy._lab.load import Load
+from etcd_retry_proxy._lab.process import LocalError
+from etcd_retry_proxy._lab.proxy import METRIC_PREFIX, Proxy
+from etcd_retry_proxy._lab.report import Report
+from etcd_retry_proxy._lab.scrape import Metrics
 
 # fault, times, what to say meanwhile, the row's name
 _ACTS = (

@@ -19,10 +19,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from etcd_retry_proxy._cli.params import DURATION, Word
-from etcd_retry_proxy._local.cache import find_etcd
-from etcd_retry_proxy._local.drill import KINDS, Act, Drill, start_drill
-from etcd_retry_proxy._local.process import LocalError
-from etcd_retry_proxy._local.report import Report
+from etcd_retry_proxy._lab.cache import find_etcd
+from etcd_retry_proxy._lab.drill import KINDS, Act, Drill, start_drill
+from etcd_retry_proxy._lab.process import LocalError
+from etcd_retry_proxy._lab.report import Report
 
 _T = TypeVar("_T")
 _DEFAULT_SECONDS = 30
@@ -108,7 +108,7 @@ def command(
         else:
             _show(title, acts)
         if report:
-            from etcd_retry_proxy._local.plot import draw  # matplotlib is optional.
+            from etcd_retry_proxy._lab.plot import draw  # matplotlib is optional.
 
             draw(acts, title, report)
     except (LocalError, OSError) as error:

@@ -1,7 +1,7 @@
 """The settings of `serve`, checked against each other."""
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, SecretStr, model_validator
 
@@ -19,6 +19,11 @@ class Settings(BaseModel):
     endpoints: tuple[Address, ...]
     listen: tuple[Address, ...] = ()
     metrics_listen: Address | None = None
+
+    transport: Literal["native", "grpcio"] = "native"
+    tls_min_version: Literal["TLS1.2", "TLS1.3"] = "TLS1.2"
+    cipher_suites: tuple[str, ...] = ()
+    tls_server_name: str | None = None
 
     retry_window: float = 10
     join_window: float = 300

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from etcd_retry_proxy._core.member import State
+from etcd_retry_proxy._core.cluster.member import State
 from etcd_retry_proxy._core.rpc import Failure
 
 
@@ -32,6 +32,13 @@ class Retried:
     reason: str
     endpoint: str
     """Where the new attempt goes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hedged:
+    """An overdue read was also sent to a second member."""
+
+    method: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +88,10 @@ class EndpointView:
     cluster_id: str = ""
     version: str = ""
     is_leader: bool = False
+    serves: tuple[str, ...] = ()
+    """Which of `reads`, `writes` and `watches` it gets now."""
+    alarms: tuple[str, ...] = ()
+    """etcd's alarms as this member reports them: `NOSPACE`, `CORRUPT`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +101,9 @@ class ViewChanged:
     term: int
     writable: bool
     endpoints: tuple[EndpointView, ...]
+    leader_is_slow: bool = False
+    advice: tuple[str, ...] = ()
+    """What an operator should do now, each as a whole sentence with the exact step or command."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +135,7 @@ class Problem:
 Record = (
     CallEnded
     | Retried
+    | Hedged
     | Shed
     | Overloaded
     | BudgetExhausted
@@ -137,6 +152,24 @@ Emit = Callable[[Record], None]
 
 
 @dataclass(frozen=True, slots=True)
+class MemberLevels:
+    """One endpoint's figures. None means that a figure is not known."""
+
+    endpoint: str
+    state_seconds: float
+    """How long it has been in its present state."""
+    errors: int = 0
+    """Attempts that have failed on it since the proxy started."""
+    read_seconds: float | None = None
+    write_seconds: float | None = None
+    """The usual time of a small read, and of a write, over the last few seconds."""
+    raft_lag: int | None = None
+    """How many entries it has applied fewer than the leader has."""
+    database_bytes: int | None = None
+    quota_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Levels:
     """Quantities that are sampled, not counted."""
 
@@ -149,3 +182,6 @@ class Levels:
     retry_budget_tokens: float
     receipt_slots: int
     open_streams: dict[str, int]
+    members: tuple[MemberLevels, ...] = ()
+    shedding: bool = False
+    """Calls have been refused as overload for some seconds on end."""

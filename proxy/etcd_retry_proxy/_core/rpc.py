@@ -47,6 +47,17 @@ class Failure:
     """The metric label of an error that the proxy worded."""
 
 
+@dataclass(slots=True)
+class Caller:
+    """What a client said about its call, besides the messages."""
+
+    metadata: Metadata = ()
+    deadline: float | None = None
+    """On the event loop's clock."""
+    trusted: bool = True
+    """May act as the proxy's client certificate when it has no token."""
+
+
 class RpcError(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(f"{failure.code.name}: {failure.message}")

@@ -12,9 +12,9 @@ from typing import Any, Final
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from etcd_retry_proxy._core import outcomes
 from etcd_retry_proxy._core import records as r
-from etcd_retry_proxy._core.member import State
+from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.retry import outcomes
 
 _REPEAT_SECONDS: Final = 5.0
 _PROBLEM_REPEAT_SECONDS: Final = 86_400.0

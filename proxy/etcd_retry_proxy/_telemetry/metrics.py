@@ -16,9 +16,9 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from etcd_retry_proxy._core import outcomes
 from etcd_retry_proxy._core import records as r
-from etcd_retry_proxy._core.member import State
+from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import Code
 from etcd_retry_proxy._telemetry.snapshot import Snapshot
 

@@ -11,11 +11,12 @@ from typing import Any, Final
 import grpc
 from grpc import aio
 
+from etcd_retry_proxy._awaitable_ports import Service
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.admission import CALLS_PER_TURN, Admission
-from etcd_retry_proxy._core.rpc import RpcError
-from etcd_retry_proxy._ports import Caller, Pem, Service
+from etcd_retry_proxy._core.rpc import Caller, RpcError
+from etcd_retry_proxy._ports import Pem
 from etcd_retry_proxy._transport import unix_socket
 from etcd_retry_proxy._transport.batches import Incoming, Server
 from etcd_retry_proxy._transport.unary import UnaryCalls

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from etcd_retry_proxy._core import outcomes
+from etcd_retry_proxy._awaitable_ports import Service, UnaryHandler
 from etcd_retry_proxy._core.admission import Admission
-from etcd_retry_proxy._core.methods import METHODS
-from etcd_retry_proxy._core.rpc import RpcError
-from etcd_retry_proxy._ports import Caller, Service, UnaryHandler
+from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.retry.methods import METHODS
+from etcd_retry_proxy._core.rpc import Caller, RpcError
 from etcd_retry_proxy._transport.batches import Incoming, Marker
 
 

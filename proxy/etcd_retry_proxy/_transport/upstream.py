@@ -11,9 +11,10 @@ from typing import Any, Final
 import grpc
 from grpc import aio
 
+from etcd_retry_proxy._awaitable_ports import Link, UpstreamStream
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
-from etcd_retry_proxy._ports import Link, Pem, UpstreamStream
+from etcd_retry_proxy._ports import Pem
 from etcd_retry_proxy._transport.batches import Outgoing
 
 METADATA_LIMIT_BYTES: Final = 1 << 20

@@ -1,0 +1,1 @@
+"""Who is healthy, who leads, which cluster this is, and where a call goes."""

@@ -1,0 +1,146 @@
+"""One connected member, and what its probes have shown."""
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Final
+
+from etcd_retry_proxy._core.versions import Version
+
+NEVER: Final = -math.inf
+
+OVERDUE_SECONDS: Final = 0.25
+"""A probe unanswered for this long makes all probes faster."""
+STALL_SECONDS: Final = 0.9
+"""A probe is stuck if one sent this much later, to another member, comes back first."""
+_STALL_RATIO: Final = 4
+STEADY_SECONDS: Final = 0.5
+"""After an election members recover one by one.
+
+The first is a witness against the others only after this long.
+"""
+
+
+class State(StrEnum):
+    SERVING = "serving"
+    PROBING = "probing"
+    DOWN = "down"
+    STALLED = "stalled"
+    NO_LEADER = "no_leader"
+    LEARNER = "learner"
+    FOREIGN = "foreign"
+    SPLIT = "split"
+    DIVERGED = "diverged"
+    SLOW = "slow"
+    UNREACHABLE = "unreachable"
+    REMOVED = "removed"
+
+
+class Probe(StrEnum):
+    """Status says who leads; a linearizable read proves that the member can serve.
+
+    Neither is enough alone.
+    """
+
+    STATUS = auto()
+    READ = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """A member's Status."""
+
+    cluster_id: int
+    member_id: int
+    leader_id: int | None
+    """0 when it has no leader; None when etcd's auth hides Status from us."""
+    term: int
+    version: Version = ()
+    is_learner: bool = False
+    no_space: bool = False
+    applied_index: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Roster:
+    """A member's own member list."""
+
+    ids: frozenset[int]
+    voters: frozenset[int]
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """Lives as long as its connections: a member that is dialled again is a new `Member`."""
+
+    endpoint: str
+    report: Report
+    roaming: bool = False
+    """Calls on one connection reach different members, so it is never taken for the leader."""
+    roster: Roster | None = None
+    """None when etcd's auth hides it."""
+    roster_at: float = NEVER
+
+    asked_at: dict[Probe, float] = field(default_factory=dict)
+    """When each unanswered probe was sent."""
+    status_sent_at: float = NEVER
+    """When the latest answered Status was sent."""
+    read_sent_at: float = NEVER
+    """When the latest passed read was sent."""
+    read_term: int = 0
+    read_revision: int = 0
+    read_error: str = ""
+    passing_since: float | None = None
+    """The start of an unbroken run of passed reads; None when the last sign was bad."""
+    behind_in_epoch: int | None = None
+    """The epoch in which its read returned a revision lower than one already seen."""
+    stalled: bool = False
+    doubted_at: float = NEVER
+    """When a call last found it other than we thought."""
+
+    # Derived by `Cluster`.
+    state: State = State.PROBING
+    serving_at: float = NEVER
+    """The last moment at which it was serving."""
+    left_at: float | None = None
+    """Since when it has been given up on: streams move off it, and its open attempts count as stuck."""
+
+    @property
+    def id(self) -> int:
+        return self.report.member_id
+
+    @property
+    def left(self) -> bool:
+        return self.left_at is not None
+
+    @property
+    def doubted(self) -> bool:
+        return min(self.status_sent_at, self.read_sent_at) < self.doubted_at
+
+    def waited(self, probe: Probe, now: float) -> float:
+        return now - self.asked_at.get(probe, now)
+
+    def longest_wait(self, now: float) -> float:
+        return now - min(self.asked_at.values()) if self.asked_at else 0
+
+    def steady(self, now: float) -> bool:
+        return self.passing_since is not None and now - self.passing_since >= STEADY_SECONDS
+
+    def overtaken(self, probe: Probe, sent_at: float, now: float) -> None:
+        """Another member has answered a probe sent at `sent_at`.
+
+        Judging by a witness, not by a timer, means that a busy cluster or a busy proxy ejects nobody.
+        """
+        waited, witness_took = self.waited(probe, now), now - sent_at
+        if waited - witness_took >= STALL_SECONDS and waited >= _STALL_RATIO * witness_took:
+            self.stalled = True
+
+    def own_state(self) -> State:
+        """Its state, leaving aside whether it belongs to our cluster."""
+        if self.report.is_learner:
+            return State.LEARNER
+        if self.stalled:
+            return State.STALLED
+        if self.report.leader_id == 0 or self.read_error:
+            return State.NO_LEADER
+        return State.PROBING if self.passing_since is None else State.SERVING

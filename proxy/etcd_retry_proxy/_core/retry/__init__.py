@@ -1,0 +1,1 @@
+"""May this be sent again, and what may the caller be told?"""

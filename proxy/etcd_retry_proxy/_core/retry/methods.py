@@ -1,0 +1,184 @@
+"""The method table: where each call goes, and whether it may be sent again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Final
+
+from google.protobuf.message import DecodeError
+
+from etcd_retry_proxy._core.retry import txn
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+
+class Route(StrEnum):
+    LEADER = "the leader"
+    """Only the leader refuses safely during a handover; a follower's forward can vanish for 7 s."""
+    FIRST = "the first healthy voter"
+    LOCAL = "the leader, or any member if there is none"
+    OLDEST = "the healthy member with the lowest version"
+    SURE_LEADER = "the leader, unless it is in doubt"
+    """For a write that cannot be sent again."""
+    SECOND = "a healthy voter other than the first"
+    """Where an overdue read is hedged."""
+    BACKUP = "the first healthy voter, or the voter that has applied most if there is no quorum"
+    NOWHERE = "no member"
+
+
+class Safety(StrEnum):
+    REPEATABLE = "repeatable"
+    """A second copy does no harm."""
+    WRITE = "write"
+    """Sent again only on proof that it did not apply."""
+    TXN = "transaction"
+    """A write, unless it is guarded."""
+    COMPOUND = "compound"
+    """etcd runs several calls inside it, so an error from within proves nothing."""
+
+
+class Shape(StrEnum):
+    UNARY = "unary"
+    SERVER_STREAM = "server stream"
+    TWO_WAY = "two-way stream"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    route: Route
+    safety: Safety
+    blocks: bool = False
+    """Waits on other clients by design, so no amount of silence means that it is stuck."""
+
+    @property
+    def needs_leader(self) -> bool:
+        return self.route is Route.LEADER or self.route is Route.FIRST
+
+
+READ: Final = Plan(Route.FIRST, Safety.REPEATABLE)
+LOCAL_READ: Final = Plan(Route.LOCAL, Safety.REPEATABLE)
+REPEATABLE: Final = Plan(Route.LEADER, Safety.REPEATABLE)
+WRITE: Final = Plan(Route.LEADER, Safety.WRITE)
+TXN: Final = Plan(Route.LEADER, Safety.TXN)
+_COMPOUND: Final = Plan(Route.LEADER, Safety.COMPOUND)
+_BLOCKING: Final = Plan(Route.LEADER, Safety.COMPOUND, blocks=True)
+_OURS: Final = Plan(Route.NOWHERE, Safety.REPEATABLE)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Method:
+    path: str
+    name: str
+    """The label in logs and metrics."""
+    plan: Plan
+    shape: Shape = Shape.UNARY
+    exception: Callable[[bytes], Plan | None] | None = None
+    """Picks another plan for some requests."""
+
+    def plan_for(self, request: bytes) -> Plan:
+        try:
+            return (self.exception and self.exception(request)) or self.plan
+        except DecodeError:
+            return self.plan  # etcd words the refusal.
+
+
+def _serializable(request: bytes) -> Plan | None:
+    return LOCAL_READ if pb.RangeRequest.FromString(request).serializable else None
+
+
+def _read_only(request: bytes) -> Plan | None:
+    parsed = pb.TxnRequest.FromString(request)
+    if not txn.is_read_only(parsed):
+        return None
+    return LOCAL_READ if txn.is_serializable(parsed) else READ
+
+
+def _any_lease_id(request: bytes) -> Plan | None:
+    # A repeat leaves a spare lease, which expires.
+    return None if pb.LeaseGrantRequest.FromString(request).id else REPEATABLE
+
+
+def _only_asks(request: bytes) -> Plan | None:
+    # Alarm and Downgrade both keep their action in field 1, and action 0 changes nothing.
+    return None if pb.DowngradeRequest.FromString(request).action else REPEATABLE
+
+
+def _linearizable_list(request: bytes) -> Plan | None:
+    return REPEATABLE if pb.MemberListRequest.FromString(request).linearizable else None
+
+
+METHODS: Final[dict[str, Method]] = {}
+
+
+def _add(
+    name: str,
+    plan: Plan,
+    shape: Shape = Shape.UNARY,
+    *,
+    unless: Callable[[bytes], Plan | None] | None = None,
+    package: str = "etcdserverpb",
+) -> Method:
+    method = Method(f"/{package}.{name}", name, plan, shape, unless)
+    METHODS[method.path] = method
+    return method
+
+
+RANGE: Final = _add("KV/Range", READ, unless=_serializable)
+RANGE_STREAM: Final = _add("KV/RangeStream", READ, Shape.SERVER_STREAM, unless=_serializable)
+PUT: Final = _add("KV/Put", WRITE)
+DELETE_RANGE: Final = _add("KV/DeleteRange", WRITE)
+TRANSACTION: Final = _add("KV/Txn", TXN, unless=_read_only)
+_add("KV/Compact", WRITE)
+WATCH: Final = _add("Watch/Watch", READ, Shape.TWO_WAY)
+LEASE_GRANT: Final = _add("Lease/LeaseGrant", WRITE, unless=_any_lease_id)
+LEASE_REVOKE: Final = _add("Lease/LeaseRevoke", WRITE)
+KEEP_ALIVE: Final = _add("Lease/LeaseKeepAlive", REPEATABLE, Shape.TWO_WAY)
+_add("Lease/LeaseTimeToLive", REPEATABLE)
+_add("Lease/LeaseLeases", LOCAL_READ)
+MEMBER_LIST: Final = _add("Cluster/MemberList", LOCAL_READ, unless=_linearizable_list)
+MEMBER_ADD: Final = _add("Cluster/MemberAdd", WRITE)
+MEMBER_PROMOTE: Final = _add("Cluster/MemberPromote", WRITE)
+MEMBER_REMOVE: Final = _add("Cluster/MemberRemove", WRITE)
+MEMBER_UPDATE: Final = _add("Cluster/MemberUpdate", WRITE)
+# kube-apiserver turns features on from this one answer.
+STATUS: Final = _add("Maintenance/Status", Plan(Route.OLDEST, Safety.REPEATABLE))
+_add("Maintenance/Hash", READ)
+_add("Maintenance/HashKV", READ)
+_add("Maintenance/Snapshot", READ, Shape.SERVER_STREAM)
+_add("Maintenance/Alarm", WRITE, unless=_only_asks)
+_add("Maintenance/Downgrade", WRITE, unless=_only_asks)
+_add("Maintenance/MoveLeader", WRITE)
+DEFRAGMENT: Final = _add("Maintenance/Defragment", _OURS)
+AUTHENTICATE: Final = _add("Auth/Authenticate", REPEATABLE)
+for _name in ("AuthStatus", "UserGet", "UserList", "RoleGet", "RoleList"):
+    _add(f"Auth/{_name}", REPEATABLE)
+for _name in (
+    *("AuthEnable", "AuthDisable", "UserAdd", "UserDelete", "UserChangePassword", "UserGrantRole"),
+    *("UserRevokeRole", "RoleAdd", "RoleDelete", "RoleGrantPermission", "RoleRevokePermission"),
+):
+    _add(f"Auth/{_name}", WRITE)
+_add("Lock/Lock", _BLOCKING, package="v3lockpb")
+_add("Lock/Unlock", _COMPOUND, package="v3lockpb")
+_add("Election/Campaign", _BLOCKING, package="v3electionpb")
+_add("Election/Proclaim", _COMPOUND, package="v3electionpb")
+_add("Election/Resign", _COMPOUND, package="v3electionpb")
+_add("Election/Leader", READ, package="v3electionpb")
+OBSERVE: Final = _add("Election/Observe", READ, Shape.SERVER_STREAM, package="v3electionpb")
+HEALTH_CHECK: Final = _add("Health/Check", _OURS, package="grpc.health.v1")
+HEALTH_WATCH: Final = _add("Health/Watch", _OURS, Shape.SERVER_STREAM, package="grpc.health.v1")
+
+
+def method_at(path: str) -> Method:
+    """An unlisted method may be a write of any shape. All of them share one label."""
+    return METHODS.get(path) or Method(path, "other", _BLOCKING, Shape.TWO_WAY)
+
+
+def as_linearizable(method: Method, request: bytes) -> bytes:
+    """A serializable Range or Txn, asked again of the whole cluster."""
+    if method is TRANSACTION:
+        parsed = pb.TxnRequest.FromString(request)
+        for op in (*parsed.success, *parsed.failure):
+            op.range.serializable = False
+        return parsed.SerializeToString()
+    read = pb.RangeRequest.FromString(request)
+    read.serializable = False
+    return read.SerializeToString()

@@ -1,0 +1,336 @@
+"""One client's Watch stream, kept whole across any number of upstream streams.
+
+Each watch has a revision through which it is fully delivered. Only an event's own revision or a progress
+reply moves it: a response's header can be ahead of its events. A new upstream stream starts each watch
+*at* that revision and drops what was already delivered, because starting one past the store's revision
+silences progress on an idle cluster.
+
+Each upstream stream numbers its watches anew; the client's IDs are assigned here, by etcd's rules. The
+client's creates and cancels are taken one at a time, which keeps etcd's order of replies across a failover.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Final
+
+from etcd_retry_proxy._core import versions
+from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.retry.outcomes import REOPEN
+from etcd_retry_proxy._core.rpc import RpcError
+from etcd_retry_proxy._core.streams.base import StreamState
+from etcd_retry_proxy._core.streams.progress import Progress
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+_NO_WATCH: Final = -1
+_MAX_QUEUED: Final = 8
+_DUPLICATE_ID: Final = "mvcc: duplicate watch ID provided on the WatchStream"
+_ASK_PROGRESS: Final = pb.WatchRequest(progress=pb.WatchProgressRequest()).SerializeToString()
+
+
+@dataclass(eq=False, slots=True)
+class _Watch:
+    request: pb.WatchCreateRequest
+    id: int | None = None
+    """The client's ID; None until the client has its `created`."""
+    delivered: int = 0
+    """Every event at or below this revision has gone to the client, or lies before the watch's start."""
+    upstream_id: int | None = None
+    upstream_start: int = 0
+    cancelling: bool = False
+
+
+class WatchState(StreamState):
+    def __init__(self, epoch: Epoch) -> None:
+        super().__init__()
+        self._epoch = epoch
+        self._version: versions.Version = ()
+        self._watches: dict[int, _Watch] = {}
+        self._compacted: set[int] = set()
+        """As in etcd, these IDs stay taken until the client cancels them."""
+        self._next_id = 0
+        self._request: pb.WatchRequest | None = None
+        """The client's create or cancel, until it has its reply."""
+        self._request_sent = False
+        self._fresh = False
+        self._header = pb.Header()
+        self._progress = Progress()
+        self._promised = 0
+        """The highest manual progress that the client has had."""
+        self._by_upstream_id: dict[int, _Watch] = {}
+        self._upstream_creates = 0
+        self._creating: deque[_Watch] = deque()
+        """`created` replies come in request order, which is the only way to match them."""
+        self._fragments: list[tuple[pb.WatchResponse, bytes]] = []
+
+    # The upstream stream
+
+    def attach(self, version: versions.Version) -> None:
+        super().attach(version)
+        self._version = version
+        for watch in self._watches.values():
+            self._create_upstream(
+                watch, watch.delivered if watch.delivered > 0 else watch.request.start_revision
+            )
+        self._advance()
+
+    def detach(self) -> None:
+        super().detach()
+        self._by_upstream_id.clear()
+        self._upstream_creates = 0
+        self._creating.clear()
+        self._fragments.clear()
+        self._progress.upstream_lost()
+        self._request_sent = self._fresh = False
+        for watch in self._watches.values():
+            watch.upstream_id = None
+        self._advance()
+
+    def history_changed(self, epoch: Epoch) -> None:
+        """After a restore the clients' revisions mean nothing. "Compacted" is what makes them list again."""
+        self._epoch, self._promised = epoch, 0
+        self._progress.forgive()
+        self._header.revision = epoch.first_revision
+        for watch in list(self._watches.values()):
+            self._end_as_compacted(watch, epoch.first_revision)
+        self.detach()
+
+    # The client's requests
+
+    @property
+    def accepting(self) -> bool:
+        return self._request is None and len(self.to_member) < _MAX_QUEUED
+
+    def from_client(self, request: bytes, seen_revision: int) -> None:
+        parsed = pb.WatchRequest.FromString(request)
+        if parsed.HasField("progress"):
+            if self._watches:
+                self._progress.client_asked(seen_revision)
+                self._ask_progress()
+        elif parsed.WhichOneof("kind"):
+            self._request = parsed
+            self._advance()
+        elif self.attached:
+            self.to_member.append(request)
+
+    @property
+    def wants_fresh_member(self) -> bool:
+        """On a lagging member, "from now" would replay writes that the client has seen acknowledged."""
+        if self._request is None or self._fresh or not self.attached or not self._request.HasField("create"):
+            return False
+        start = self._request.create.start_revision
+        return start == 0 or self._may_be_lost(start, self._header.revision)
+
+    def member_is_fresh(self) -> None:
+        self._fresh = True
+        self._advance()
+
+    def _advance(self) -> None:
+        """Act on the client's request, once every watch is live upstream."""
+        request = self._request
+        if request is None or self._request_sent or self._creating or self.wants_fresh_member:
+            return
+        if request.HasField("create"):
+            if self.attached:
+                self._request_sent = True
+                self._create_upstream(_Watch(request.create), request.create.start_revision)
+            return
+        watch_id = request.cancel.watch_id
+        watch = self._watches.get(watch_id)
+        if watch is not None and watch.upstream_id is not None:
+            self._request_sent = watch.cancelling = True
+            self._cancel_upstream(watch.upstream_id)
+            return
+        # etcd does not answer the cancel of an ID that it does not know.
+        if self._watches.pop(watch_id, None) or watch_id in self._compacted:
+            self._compacted.discard(watch_id)
+            self._send(pb.WatchResponse(header=self._header, watch_id=watch_id, canceled=True))
+        self._request_done()
+
+    def _request_done(self) -> None:
+        self._request, self._request_sent, self._fresh = None, False, False
+
+    def _create_upstream(self, watch: _Watch, start: int) -> None:
+        request = pb.WatchRequest(create=watch.request)
+        # In early 3.4 and 3.5 releases a refusal echoes its ID, and silences any watch that has it.
+        request.create.watch_id, request.create.start_revision = self._upstream_creates, start
+        self._upstream_creates += 1
+        watch.upstream_start = start
+        self._creating.append(watch)
+        self.to_member.append(request.SerializeToString())
+
+    def _cancel_upstream(self, upstream_id: int) -> None:
+        cancel = pb.WatchCancelRequest(watch_id=upstream_id)
+        self.to_member.append(pb.WatchRequest(cancel=cancel).SerializeToString())
+
+    # The member's responses
+
+    def from_member(self, response: bytes) -> int:
+        parsed = pb.WatchResponse.FromString(response)
+        header = parsed.header
+        revision = header.revision
+        if revision >= self._header.revision:
+            # A copy, since a reference would keep the whole response in memory.
+            self._header.CopyFrom(header)
+        if parsed.created:
+            self._created(self._creating.popleft(), parsed)
+        elif (watch := self._by_upstream_id.get(parsed.watch_id)) is None:
+            if parsed.watch_id == _NO_WATCH and not parsed.canceled:
+                self._stream_progress(revision, response)
+        elif parsed.canceled:
+            self._cancelled(watch, parsed)
+        elif parsed.fragment or parsed.events:
+            self._events(watch, parsed, response)
+        elif revision >= max(watch.delivered, self._promised):
+            watch.delivered = revision
+            self._send(parsed, watch)
+        if self._request is not None:
+            self._advance()
+        return revision
+
+    def _created(self, watch: _Watch, response: pb.WatchResponse) -> None:
+        resumed = watch.id is not None
+        if response.canceled:
+            if resumed:
+                # Its token has expired or lost its rights. The client can log in again; we cannot.
+                raise RpcError(REOPEN)
+            if response.watch_id != _NO_WATCH:
+                response.watch_id = watch.request.watch_id
+            self._send(response)
+            self._request_done()
+            return
+        self._progress.watch_created(response.header.revision)
+        watch.upstream_id = response.watch_id
+        self._by_upstream_id[response.watch_id] = watch
+        if resumed:
+            if not self._creating and self._progress.owed is not None:
+                self._ask_progress()
+            return
+
+        self._request_done()
+        if watch.request.watch_id and self._is_taken(watch.request.watch_id):
+            self._drop_upstream(watch)
+            response.watch_id, response.canceled, response.cancel_reason = _NO_WATCH, True, _DUPLICATE_ID
+            self._send(response)
+            return
+        watch.id = watch.request.watch_id or self._assign_id()
+        self._watches[watch.id] = watch
+        start, revision = watch.request.start_revision, response.header.revision
+        watch.delivered = start - 1 if start else revision
+        self._send(response, watch)
+        if self._may_be_lost(start, revision):
+            self._end_as_compacted(watch, revision)
+
+    def _may_be_lost(self, start: int, revision: int) -> bool:
+        """Whether a start revision that lies in the future was learnt from the history before a restore."""
+        return revision + 1 < start <= self._epoch.lost_revision + 1
+
+    def _cancelled(self, watch: _Watch, response: pb.WatchResponse) -> None:
+        assert watch.id is not None
+        compacted_at = response.compact_revision
+        if watch.cancelling and compacted_at:
+            # The member will answer the cancel too. Until then the watch only has to stay quiet.
+            return
+        self._drop_upstream(watch, tell_member=bool(compacted_at))
+        nothing_lost = watch.upstream_start < compacted_at <= watch.delivered + 1 and (
+            compacted_at == watch.request.start_revision
+            or versions.has(self._version, versions.KEEPS_DELETE_AT_COMPACTION)
+        )
+        if nothing_lost:
+            self._create_upstream(watch, compacted_at)
+            return
+        del self._watches[watch.id]
+        if compacted_at:
+            self._compacted.add(watch.id)
+        self._send(response, watch)
+        if watch.cancelling:
+            self._request_done()
+
+    def _drop_upstream(self, watch: _Watch, *, tell_member: bool = True) -> None:
+        """A compacted watch must be cancelled too, or it blocks progress for the whole stream."""
+        if watch.upstream_id is not None:
+            del self._by_upstream_id[watch.upstream_id]
+            if tell_member:
+                self._cancel_upstream(watch.upstream_id)
+            watch.upstream_id = None
+
+    def _end_as_compacted(self, watch: _Watch, revision: int) -> None:
+        assert watch.id is not None
+        self._drop_upstream(watch)
+        del self._watches[watch.id]
+        self._compacted.add(watch.id)
+        self._send(pb.WatchResponse(header=self._header, canceled=True, compact_revision=revision), watch)
+
+    def _events(self, watch: _Watch, response: pb.WatchResponse, raw: bytes) -> None:
+        # A fragment can end inside a revision, so nothing leaves until the last one is here.
+        self._fragments.append((response, raw))
+        if response.fragment:
+            return
+        parts, self._fragments = self._fragments, []
+        delivered = watch.delivered
+        for part, part_raw in parts:
+            events = part.events
+            count = len(events)
+            if not count or (last := events[-1].kv.mod_revision) <= delivered:
+                continue
+            watch.delivered = last
+            if (count == 1 or events[0].kv.mod_revision > delivered) and part.watch_id == watch.id:
+                self.to_client.append(part_raw)
+            else:
+                del events[: sum(event.kv.mod_revision <= delivered for event in events)]
+                self._send(part, watch)
+
+    # Progress
+
+    @property
+    def impatient(self) -> bool:
+        return self._progress.owed is not None and self.attached
+
+    def tick(self, seen_revision: int) -> None:
+        """Ask again for what the client is owed, and keep quiet watches ahead of compaction."""
+        if not self._watches:
+            self._progress.forgive()
+        elif self._progress.owed is not None or (
+            self._progress_is_sound and any(w.delivered < seen_revision for w in self._watches.values())
+        ):
+            self._ask_progress()
+
+    @property
+    def _progress_is_sound(self) -> bool:
+        return versions.has(self._version, versions.SOUND_PROGRESS)
+
+    def _ask_progress(self) -> None:
+        # While the member is not reading, one queued request is as good as many.
+        if self.attached and not self._creating and _ASK_PROGRESS not in self.to_member:
+            self._progress.sent()
+            self.to_member.append(_ASK_PROGRESS)
+
+    def _stream_progress(self, revision: int, raw: bytes) -> None:
+        watches = self._watches.values()
+        covered = self._progress.covers_every_watch(revision)
+        if any(w.upstream_id is None or w.delivered > revision for w in watches) or revision < self._promised:
+            return
+        if not covered and any(watch.delivered < revision for watch in watches):
+            self._ask_progress()
+            return
+        if self._progress_is_sound:
+            for watch in watches:
+                watch.delivered = revision
+        if self._progress.passes(revision):
+            self._promised = revision
+            self.to_client.append(raw)
+
+    # The client's IDs
+
+    def _is_taken(self, watch_id: int) -> bool:
+        return watch_id in self._watches or watch_id in self._compacted
+
+    def _assign_id(self) -> int:
+        while self._is_taken(self._next_id):
+            self._next_id += 1
+        self._next_id += 1
+        return self._next_id - 1
+
+    def _send(self, response: pb.WatchResponse, watch: _Watch | None = None) -> None:
+        if watch is not None and watch.id is not None:
+            response.watch_id = watch.id
+        self.to_client.append(response.SerializeToString())

@@ -1,0 +1,1 @@
+"""Probing, discovery, links and slots. This package is the only writer of cluster state."""

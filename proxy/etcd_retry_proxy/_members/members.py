@@ -1,0 +1,152 @@
+"""The live connections, and the view of the cluster that chooses among them."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from etcd_retry_proxy._awaitable_ports import Link
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.cluster import summary
+from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.records import Emit, MemberLevels, Restored
+from etcd_retry_proxy._core.retry.methods import Route
+from etcd_retry_proxy._core.retry.outcomes import WRONG_CLUSTER, Verdict
+from etcd_retry_proxy._core.rpc import RpcError
+from etcd_retry_proxy._members.links import MemberLinks
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+_HEADER_TAG = 0x0A
+
+
+class Members:
+    def __init__(self, settings: Settings, cluster: Cluster, emit: Emit) -> None:
+        self.settings = settings
+        self.loop = asyncio.get_running_loop()
+        self.cluster = cluster
+        self.listeners: set[Callable[[], None]] = set()
+        """Called when a route, the term or the epoch changes, or a member is left."""
+        self.view = summary.describe(cluster)
+        self.emit = emit
+        self._now = self.loop.time
+        self._connections: dict[Member | None, MemberLinks] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._announced: object = None
+        self._epoch = cluster.epoch
+        self.hurried = False
+        emit(self.view)
+
+    def route(self, route: Route) -> MemberLinks | None:
+        return self._connections.get(self.cluster.routes[route])
+
+    def links_of(self, member: Member) -> MemberLinks:
+        """The links of a member that a route names, or that is serving."""
+        return self._connections[member]
+
+    def answered(self, member: Member, header: pb.Header, seconds: float | None, *, write: bool) -> None:
+        """A call's reply came from our cluster. `seconds` is None if its time says nothing of the member.
+
+        Every healthy call comes through here, so it must stay cheap.
+        """
+        if header.member_id != member.report.member_id:
+            member.roaming |= bool(header.member_id)
+        self.cluster.saw_revision(member, header.revision)
+        if header.raft_term > self.cluster.term:
+            self.probe_now()
+
+    def answered_stale(self, member: Member) -> None:
+        """Its linearizable reply had a lower revision than `cluster.revision` had when the call was sent."""
+        member.doubted_at = self._now()
+        self.probe_now()
+        self.refresh()
+
+    def overdue(self, links: MemberLinks, link: Link, sent_at: float, *, write: bool) -> None:
+        """A call or a stream has waited on `link` since `sent_at`. This repeats for as long as it waits."""
+
+    def levels(self) -> tuple[MemberLevels, ...]:
+        return ()
+
+    def connected(self, connection: MemberLinks) -> None:
+        self._retire(connection.member.endpoint)
+        self._connections[connection.member] = connection
+        self.cluster.connected(connection.member, self._now())
+        self.refresh()
+
+    def disconnected(self, endpoint: str, why: str) -> None:
+        if self._retire(endpoint):
+            self.probe_now()
+        self.cluster.disconnected(endpoint, why, self._now())
+        self.refresh()
+
+    def forget(self, endpoint: str) -> None:
+        self._retire(endpoint)
+        self.cluster.forget(endpoint, self._now())
+        self.refresh()
+
+    def probe_now(self) -> None:
+        for connection in self._connections.values():
+            connection.probe_now()
+
+    def attempt_failed(self, member: Member, verdict: Verdict) -> None:
+        self.probe_now()
+        if verdict.stale_view:
+            was_doubted, member.doubted_at = member.doubted, self._now()
+            if not was_doubted:
+                self.refresh()
+
+    def learn_from(self, member: Member, reply: bytes) -> None:
+        """Read a reply's header, which comes first, and nothing else of it."""
+        if len(reply) < 2 or reply[0] != _HEADER_TAG or reply[1] > 0x7F:
+            return
+        header = pb.Header.FromString(reply[2 : 2 + reply[1]])
+        report = member.report
+        if header.member_id != report.member_id or header.cluster_id != report.cluster_id:
+            member.roaming |= bool(header.member_id)
+            if header.cluster_id not in (0, report.cluster_id):
+                raise RpcError(WRONG_CLUSTER)
+        self.cluster.saw_revision(member, header.revision)
+        if header.raft_term > self.cluster.term:
+            self.probe_now()
+
+    def refresh(self) -> None:
+        cluster, now = self.cluster, self._now()
+        cluster.refresh(now)
+        was_hurried, self.hurried = self.hurried, cluster.unsettled(now)
+        if self.hurried and not was_hurried:
+            self.probe_now()
+        if cluster.epoch is not self._epoch:
+            self._epoch = cluster.epoch
+            self.emit(Restored(cluster.epoch.first_revision, cluster.epoch.lost_revision))
+        if (described := summary.describe(cluster)) != self.view:
+            self.view = described
+            self.emit(described)
+        news = (
+            *cluster.routes.values(),
+            cluster.term,
+            cluster.epoch,
+            [(m, m.left) for m in cluster.members],
+        )
+        if news != self._announced:
+            self._announced = news
+            for listener in list(self.listeners):
+                listener()
+
+    def discard(self, links: Iterable[Link]) -> None:
+        """Close links once their open calls end: a member that is shutting down still answers those."""
+        for link in links:
+            task = asyncio.create_task(link.close())
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+
+    async def close(self) -> None:
+        for endpoint in list(self.cluster.endpoints):
+            self._retire(endpoint)
+        await asyncio.sleep(0)  # A task that is cancelled before it starts would close nothing.
+        for task in self._closing:
+            task.cancel()
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    def _retire(self, endpoint: str) -> bool:
+        connection = self._connections.pop(self.cluster.endpoints.get(endpoint), None)
+        if connection is not None:
+            self.discard(connection.links)
+        return connection is not None

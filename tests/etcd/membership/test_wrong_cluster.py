@@ -1,0 +1,130 @@
+"""Another cluster, a restored one, and one that `--force-new-cluster` has split."""
+
+import asyncio
+
+import pytest
+from grpc.aio import AioRpcError
+
+from tests.etcd.membership.looking import endpoints, serving, wait_for_states
+from tests.support import eventually
+from tools import toolchain
+
+
+async def assert_compacted(watch):
+    reply = await watch.receive()
+    assert (reply.canceled, reply.compact_revision > 0, list(reply.events)) == (True, True, [])
+
+
+async def test_foreign_endpoint_gets_no_call_and_is_named(
+    shared_cluster, make_cluster, make_relay, make_proxy, connect, prefix
+):
+    relay = await make_relay(await make_cluster(1))
+    strays = relay.count(prefix.encode())
+    our_id = f"{(await shared_cluster.members[0].status()).header.cluster_id:x}"
+    tie = [relay.url, shared_cluster.urls[0]]
+    balancer = await make_relay(tie, balance=True)
+    outvoting, pinned, undecided, mixed = await asyncio.gather(
+        make_proxy([relay.url, *shared_cluster.urls]),
+        make_proxy(tie, f"--cluster-id={our_id}"),
+        make_proxy(tie, ready=False),
+        make_proxy(balancer, ready=False),
+    )
+
+    for proxy in (outvoting, pinned):
+        client = await connect(proxy)
+        watch = client.watch()
+        replies = [await watch.create(prefix), await client.put(prefix), await client.status()]
+        replies += [await client.get(prefix, serializable=flag) for flag in (False, True)]
+        assert {f"{reply.header.cluster_id:x}" for reply in replies} == {our_id}
+        await eventually(lambda p=proxy: p.metric("endpoint_state", endpoint=relay.url, state="foreign"))
+        await eventually(lambda p=proxy: f"endpoint={relay.url} state=foreign" in p.logs())
+
+    for proxy, why in (undecided, "set --cluster-id"), (mixed, "more than one cluster"):
+
+        async def says_why(proxy=proxy, why=why):
+            return why in (await proxy.get("/readyz"))[1]
+
+        await eventually(says_why)
+        with pytest.raises(AioRpcError):
+            await (await connect(proxy)).get(prefix, serializable=True, timeout=0.3)
+    assert strays.hits == 0
+
+
+async def test_restore_under_either_cluster_id_cancels_watches_and_needs_no_restart(
+    make_cluster, make_proxy, connect
+):
+    cluster = await make_cluster(1)
+    proxy = await make_proxy(cluster)
+    client = await connect(proxy)
+    saved = (await client.put("key", "saved")).header
+    snapshot = await cluster.snapshot()
+
+    for restores, new_cluster_id in enumerate((False, True), 1):
+        for _ in range(5):
+            lost = (await client.put("key", "lost")).header.revision
+        watch = client.watch()
+        await watch.create("key")
+        await cluster.restore(snapshot, [toolchain.path("restore-snapshot")], new_cluster_id=new_cluster_id)
+
+        await assert_compacted(watch)
+        reply = await client.get("key")
+        assert reply.kvs[0].value == b"saved"
+        assert (reply.header.cluster_id != saved.cluster_id) == new_cluster_id
+        # A client that was away comes back with a revision of the lost history.
+        await watch.create("key", start_revision=lost + 1)
+        await assert_compacted(watch)
+        # One that lists again is served.
+        await watch.create("key", start_revision=reply.header.revision + 1)
+        revision = (await client.put("key", "new")).header.revision
+        assert [event.kv.value for event in await watch.events_until(revision)] == [b"new"]
+        assert await proxy.metric("restores_total") == restores
+    assert "history was replaced" in proxy.logs()
+
+
+async def test_forced_member_is_not_mixed_with_old_members_that_are_up(cluster, make_proxy, connect):
+    proxy = await make_proxy(cluster)
+    client, forced = await connect(proxy), await cluster.leader()
+    watch = client.watch()
+    await watch.create("key")
+    old = await cluster.force_new_cluster(forced)
+    await (await connect(forced)).put("key", "forced side")
+
+    written = (await client.put("key", "old side")).header
+    assert written.member_id in {member.id for member in old}
+    assert [event.kv.value for event in await watch.events_until(written.revision)] == [b"old side"]
+    await wait_for_states(proxy, serving(old) | {forced.url: "split"})
+    assert "--force-new-cluster" in (await endpoints(proxy))[forced.url]["detail"]
+    assert await proxy.metric("restores_total") == 0
+
+    # A new proxy comes to the same side, even with the forced member first in its list.
+    proxy.endpoints = ",".join(member.url for member in (forced, *old))
+    await proxy.restart()
+    assert (await (await connect(proxy)).kv("key")).value == b"old side"
+    await wait_for_states(proxy, serving(old) | {forced.url: "split"})
+
+
+async def test_forced_member_is_served_while_the_old_members_are_down(cluster, make_proxy, connect):
+    proxy = await make_proxy(cluster)
+    client, forced = await connect(proxy), await cluster.leader()
+    await client.put("key", "before")
+    # A forced member drops entries past its saved commit index, which reaches the disk with the next entry.
+    await client.grant(60)
+    watch = client.watch()
+    await watch.create("key")
+    old = await cluster.followers()
+    await asyncio.gather(*(member.kill() for member in old))
+    await cluster.force_new_cluster(forced)
+
+    # It had every revision, so the watch simply goes on.
+    written = (await client.put("key", "forced side")).header
+    assert written.member_id == forced.id
+    assert [event.kv.value for event in await watch.events_until(written.revision)] == [b"forced side"]
+    assert await proxy.metric("restores_total") == 0
+
+    # If they come back as a majority they win, and clients are told that the history has changed.
+    for member in old:
+        member.start()
+    await assert_compacted(watch)
+    assert (await client.kv("key")).value == b"before"
+    await wait_for_states(proxy, serving(old) | {forced.url: "split"})
+    assert await proxy.metric("restores_total") == 1

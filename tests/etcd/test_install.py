@@ -1,0 +1,102 @@
+"""The product works once installed, away from the checkout and without the development tools."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from etcd_retry_proxy._lab.ports import free_port
+from etcd_retry_proxy._lab.process import Process
+from tests.support import eventually, run
+from tools import toolchain
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+async def repository(tmp_path_factory):
+    """A git repository of the checkout as it is now, so that uncommitted changes are tested too."""
+    folder = tmp_path_factory.mktemp("repository")
+    listed = await run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
+    for name in listed.stdout.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost")
+    await run(*git, "init")
+    await run(*git, "add", ".")
+    await run(*git, "commit", "--no-verify", "--no-gpg-sign", "--message=Test")
+    return folder
+
+
+@pytest.fixture
+def home(tmp_path):
+    """What a fresh machine offers: no etcd on PATH and nothing in the cache."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/sh").symlink_to(shutil.which("sh"))
+    return {"PATH": str(tmp_path / "bin"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+
+
+async def install(folder, requirement):
+    """Install into a new environment. Returns the command."""
+    await run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+    pip = (sys.executable, "-m", "pip", "--python", folder / "venv/bin/python")
+    await run(*pip, "install", "--no-compile", requirement, timeout=200)
+    assert "grpcio-tools" not in (await run(*pip, "freeze")).stdout.replace("_", "-")
+    return folder / "venv/bin/etcd-retry-proxy"
+
+
+async def check_serve(program, cluster, connect, folder, key):
+    url = f"http://127.0.0.1:{free_port()}"
+    flags = [
+        f"--endpoints={cluster.endpoints}",
+        f"--listen={url}",
+        f"--metrics-listen=127.0.0.1:{free_port()}",
+    ]
+    proxy = Process([program, "serve", *flags], folder / "serve.log", cwd=folder)
+    try:
+        await (await connect(url)).status(wait_for_ready=True)
+        await (await connect(url)).put(key, "through the proxy")
+        assert (await (await connect(cluster.urls[0])).kv(key)).value == b"through the proxy"
+    finally:
+        code = await proxy.stop()
+        print(proxy.output())
+    assert code == 0
+
+
+async def test_wheel_serves_and_runs_the_demo_on_a_given_etcd(
+    repository, shared_cluster, connect, prefix, tmp_path, home
+):
+    await run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository)
+    program = await install(tmp_path, next(tmp_path.glob("*.whl")))
+    assert re.fullmatch(r"etcd-retry-proxy, version \d\S+\n", (await run(program, "--version")).stdout)
+    await check_serve(program, shared_cluster, connect, tmp_path, prefix)
+
+    without_etcd = await run(program, "demo", check=False, cwd=tmp_path, env=home)
+    assert without_etcd.returncode == 1
+    assert "pass --etcd PATH" in without_etcd.stderr
+
+    # The other test plays the demo to its end.
+    demo = Process(
+        [program, "demo", "--etcd", toolchain.path("etcd")], tmp_path / "demo.log", home, cwd=tmp_path
+    )
+    try:
+        await eventually(lambda: "The proxy is at" in demo.output() or not demo.running, timeout=60)
+        assert demo.running, demo.output()
+    finally:
+        await demo.stop()
+
+
+async def test_git_url_serves_and_runs_the_demo_on_a_fetched_etcd(
+    repository, shared_cluster, connect, prefix, tmp_path, home
+):
+    # The pip that comes with Python 3.11 wants a host in the URL.
+    url = repository.as_uri().replace("file://", "git+file://localhost")
+    program = await install(tmp_path, f"etcd-retry-proxy[demo] @ {url}")
+    await check_serve(program, shared_cluster, connect, tmp_path, prefix)
+
+    output = (await run(program, "demo", cwd=tmp_path, env=home)).stdout
+    assert "etcd 3.4.16 is at" in output
+    assert re.search(r"^Leader killed +2 +[1-9]", output, re.MULTILINE), output

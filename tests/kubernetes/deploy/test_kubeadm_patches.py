@@ -1,0 +1,311 @@
+"""What the real kubeadm makes of the patches. test_static_pod.py runs the result."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from etcd_retry_proxy._cli.kubeadm_patches import command
+from tests.kubernetes.deploy.node import (
+    IMAGE,
+    NODE_IP,
+    KubeadmError,
+    apiserver,
+    extra_args,
+    flag_values,
+    sidecar,
+)
+
+SOCKET = "unix:///run/etcd-retry-proxy/etcd.sock"
+EXTERNAL = ["https://127.0.0.2:2379", "https://127.0.0.3:2379", "https://127.0.0.4:2379"]
+EVENTS = ["https://127.0.0.5:2379", "https://127.0.0.6:2379"]
+SORTED_BEFORE_ETCD = extra_args(audit_log_maxage="30", audit_log_path="-", anonymous_auth="true")
+
+
+def etcd_flags(pod):
+    return [word for word in apiserver(pod)["command"] if word.startswith("--etcd-")]
+
+
+def other_flags(pod):
+    return [word for word in apiserver(pod)["command"] if not word.startswith("--etcd-")]
+
+
+def host_paths(pod, container):
+    volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+    mounted = (volumes[mount["name"]] for mount in container["volumeMounts"])
+    return {Path(volume["hostPath"]["path"]) for volume in mounted if "hostPath" in volume}
+
+
+def use_external_etcd(node, endpoints=EXTERNAL):
+    """Returns the folder of its client files."""
+    folder = node.folder / "etcd-client"
+    folder.mkdir(exist_ok=True)
+    files = {
+        "caFile": "etcd/ca.crt",
+        "certFile": "apiserver-etcd-client.crt",
+        "keyFile": "apiserver-etcd-client.key",
+    }
+    external = {field: str(shutil.copy(node.pki / name, folder)) for field, name in files.items()}
+    node.cluster["etcd"] = {"external": {"endpoints": endpoints, **external}}
+    return folder
+
+
+def refusal(node, *flags):
+    result = node.run_command(*flags)
+    assert result.exit_code != 0
+    assert not node.patches.exists()
+    return result.stderr.splitlines()[-1]
+
+
+def edit_manifest(node, change):
+    pod = yaml.safe_load(node.manifest.read_text())
+    change(pod)
+    node.manifest.write_text(yaml.safe_dump(pod))
+
+
+def test_apiserver_is_left_with_the_socket_as_its_only_way_to_etcd(node):
+    stock = node.write_manifest()
+    pod = node.install()
+
+    assert etcd_flags(pod) == [f"--etcd-servers={SOCKET}"]
+    assert other_flags(pod) == other_flags(stock)
+    assert flag_values(sidecar(pod), "--listen") == [SOCKET]
+    assert flag_values(sidecar(pod), "--endpoints") == ["https://127.0.0.1:2379"]
+
+
+def test_sidecar_is_native_locked_down_and_writes_nothing_to_etcd_by_default(node):
+    proxy = sidecar(node.install())
+
+    assert (proxy["image"], proxy["restartPolicy"]) == (IMAGE, "Always")
+    assert "startupProbe" not in proxy
+    assert proxy["livenessProbe"]["httpGet"] == {"host": "127.0.0.1", "port": 23791, "path": "/livez"}
+    assert proxy["resources"].keys() == {"requests"}
+    assert proxy["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert proxy["securityContext"]["readOnlyRootFilesystem"] is True
+    assert proxy["securityContext"]["allowPrivilegeEscalation"] is False
+    assert "--discover" in proxy["command"]
+    assert "--exactly-once" not in proxy["command"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "more"),
+    [((), ()), (("--mtls",), ("etcd/server.crt", "etcd/server.key"))],
+    ids=["socket", "mtls"],
+)
+def test_sidecar_sees_no_ca_key_and_no_service_account_key(node, flags, more):
+    pod = node.install(*flags)
+
+    needed = ("etcd/ca.crt", "apiserver-etcd-client.crt", "apiserver-etcd-client.key", *more)
+    state = Path("/var/lib/etcd-retry-proxy")
+    assert host_paths(pod, sidecar(pod)) == {state, *(node.pki / name for name in needed)}
+    assert all(mount["readOnly"] for mount in sidecar(pod)["volumeMounts"] if "-tls-" in mount["name"])
+
+
+def test_options_reach_the_sidecar(node):
+    pod = node.install(
+        "--exactly-once",
+        "--metrics-listen= 0.0.0.0:9100 ",
+        "--memory-request=1Gi",
+        f"--endpoints={NODE_IP}, HTTPS://192.0.2.2:2379/,\r\n192.0.2.3:2379,",
+        *("--", "--log-format", "json", "--max-held-bytes=64MiB"),
+    )
+
+    proxy = sidecar(pod)
+    assert proxy["command"][-4:] == ["--exactly-once", "--log-format", "json", "--max-held-bytes=64MiB"]
+    assert proxy["livenessProbe"]["httpGet"] == {"host": "127.0.0.1", "port": 9100, "path": "/livez"}
+    assert proxy["resources"]["requests"]["memory"] == "1Gi"
+    # This node's member comes first, and only once.
+    assert flag_values(proxy, "--endpoints") == [
+        "https://127.0.0.1:2379,https://192.0.2.2:2379,https://192.0.2.3:2379"
+    ]
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, SORTED_BEFORE_ETCD), (SORTED_BEFORE_ETCD, {})])
+def test_patches_still_fit_when_an_upgrade_shifts_the_flags(node, before, after):
+    node.cluster["apiServer"] = before
+    old = apiserver(node.write_manifest())["command"]
+    node.write_patches()
+    node.cluster["apiServer"] = after
+    stock = node.write_manifest()
+    servers = "--etcd-servers=https://127.0.0.1:2379"
+    assert apiserver(stock)["command"].index(servers) != old.index(servers)
+
+    pod = node.write_manifest(patched=True)
+
+    assert etcd_flags(pod) == [f"--etcd-servers={SOCKET}"]
+    assert other_flags(pod) == other_flags(stock)
+
+
+@pytest.mark.parametrize(
+    "flags", [(), ("--mtls", "--cert-file={etcd}/server.crt", "--key-file={etcd}/server.key")]
+)
+def test_kubeadm_stops_rather_than_leave_a_changed_endpoint_beside_the_proxy(node, flags):
+    use_external_etcd(node)
+    node.install(*(flag.format(etcd=node.pki / "etcd") for flag in flags))
+    use_external_etcd(node, EXTERNAL[:2])
+
+    with pytest.raises(KubeadmError, match="test failed"):
+        node.write_manifest(patched=True)
+
+
+def test_the_users_own_patches_apply_first_and_keep_their_positions(node):
+    position = apiserver(node.write_manifest())["command"].index("--secure-port=6443")
+    node.write_patches()
+    own = [{"op": "replace", "path": f"/spec/containers/0/command/{position}", "value": "--secure-port=7443"}]
+    (node.patches / "kube-apiserver9+json.yaml").write_text(yaml.safe_dump(own))
+
+    pod = node.write_manifest(patched=True)
+
+    assert flag_values(apiserver(pod), "--secure-port") == ["7443"]
+    assert etcd_flags(pod) == [f"--etcd-servers={SOCKET}"]
+
+
+def test_external_etcd_becomes_the_sidecars_endpoints(node):
+    folder = use_external_etcd(node)
+    pod = node.install()
+
+    assert etcd_flags(pod) == [f"--etcd-servers={SOCKET}"]
+    assert flag_values(sidecar(pod), "--endpoints") == [",".join(EXTERNAL)]
+    assert flag_values(sidecar(pod), "--key") == [str(folder / "apiserver-etcd-client.key")]
+
+
+def test_external_etcd_without_tls_needs_no_files(node):
+    node.cluster["etcd"] = {"external": {"endpoints": ["http://127.0.0.2:2379"]}}
+    pod = node.install()
+
+    assert etcd_flags(pod) == [f"--etcd-servers={SOCKET}"]
+    assert host_paths(pod, sidecar(pod)) == {Path("/var/lib/etcd-retry-proxy")}
+
+
+def test_a_file_is_found_on_the_node_through_apiservers_own_mount(node):
+    volume = {"name": "etcd-ca", "hostPath": str(node.pki / "etcd"), "mountPath": "/inside"}
+    node.cluster["apiServer"] = {**extra_args(etcd_cafile="/inside/ca.crt"), "extraVolumes": [volume]}
+
+    assert flag_values(sidecar(node.install()), "--cacert") == [str(node.pki / "etcd/ca.crt")]
+
+
+def test_each_overridden_cluster_gets_a_proxy_of_its_own(node):
+    events = ";".join(EVENTS)
+    overrides = f"/events#{events},coordination.k8s.io/leases#{events},/pods#https://127.0.0.1:2379"
+    node.cluster["apiServer"] = extra_args(etcd_servers_overrides=overrides)
+    pod = node.install()
+
+    first, second = pod["spec"]["initContainers"]
+    [socket] = flag_values(second, "--listen")
+    assert etcd_flags(pod) == [
+        f"--etcd-servers={SOCKET}",
+        f"--etcd-servers-overrides=/events#{socket},coordination.k8s.io/leases#{socket},/pods#{SOCKET}",
+    ]
+    assert flag_values(second, "--endpoints") == [",".join(EVENTS)]
+    for flag in ("--listen", "--metrics-listen", "--state-dir"):
+        assert flag_values(first, flag) != flag_values(second, flag)
+
+
+@pytest.mark.parametrize("flags", [(), ("--mtls",)], ids=["socket", "mtls"])
+def test_a_patched_manifest_gives_the_same_patches_and_can_be_reverted(node, flags):
+    node.cluster["apiServer"] = extra_args(etcd_servers_overrides=f"/events#{';'.join(EVENTS)}")
+    stock = node.write_manifest()
+    patches = node.write_patches(*flags)
+    node.write_manifest(patched=True)
+
+    assert node.write_patches(*flags) == patches
+    reverted = yaml.safe_load(node.run_command("--revert").stdout)
+    for pod in (stock, reverted):
+        apiserver(pod)["command"].sort()
+    assert reverted == stock
+
+
+def test_sidecar_runs_as_the_user_of_a_rootless_apiserver(node):
+    uid = os.getuid() or 998
+    os.chown(node.pki / "apiserver-etcd-client.key", uid, -1)
+    node.patches.mkdir()
+    rootless = {"spec": {"securityContext": {"runAsUser": uid, "runAsGroup": 997}}}
+    (node.patches / "kube-apiserver.yaml").write_text(yaml.safe_dump(rootless))
+    node.write_manifest(patched=True)
+    node.write_patches()
+
+    pod = node.write_manifest(patched=True)
+
+    context = sidecar(pod)["securityContext"]
+    assert (context["runAsUser"], context["runAsGroup"]) == (uid, 997)
+    # It could not write to a host folder that the kubelet made.
+    assert Path("/var/lib/etcd-retry-proxy") not in host_paths(pod, sidecar(pod))
+
+
+def test_a_key_that_the_sidecar_could_not_read_is_refused(node):
+    node.write_manifest()
+    edit_manifest(node, lambda pod: apiserver(pod).update(securityContext={"runAsUser": os.getuid() + 1}))
+
+    assert f"could not read {node.pki}/apiserver-etcd-client.key" in refusal(node)
+
+
+def test_folders_are_mounted_only_if_they_hold_no_other_key(node):
+    node.write_manifest()
+    assert "a private key that it does not need" in refusal(node, "--mount-folders")
+
+    folder = use_external_etcd(node)
+    pod = node.install("--mount-folders")
+    assert host_paths(pod, sidecar(pod)) == {folder, Path("/var/lib/etcd-retry-proxy")}
+
+
+def test_a_link_that_leaves_the_mounted_folder_is_refused(node):
+    link = use_external_etcd(node) / "ca.crt"
+    link.unlink()
+    link.symlink_to(node.pki / "etcd/ca.crt")
+    node.write_manifest()
+
+    assert f"would not reach {node.pki}/etcd/ca.crt" in refusal(node, "--mount-folders")
+
+
+def test_mtls_needs_a_certificate_that_apiserver_will_accept(node):
+    use_external_etcd(node)
+    node.write_manifest()
+    client = node.pki / "apiserver-etcd-client"
+
+    assert "pass --cert-file and --key-file" in refusal(node, "--mtls")
+    pair = (f"--cert-file={client}.crt", f"--key-file={client}.key")
+    assert "is not valid for 127.0.0.1" in refusal(node, "--mtls", *pair)
+
+
+def test_flags_that_would_break_the_pod_are_refused(node):
+    node.write_manifest()
+
+    for flags, cause in {
+        ("--image=my proxy",): "--image",
+        ("--image=https://example.test/proxy",): "--image",
+        ("--memory-request=256m",): "256Mi",
+        ("--cpu-request=two",): "250m",
+        ("--metrics-listen=unix:///tmp/metrics",): "plain HTTP",
+        ("--endpoints=192.0.2.2 192.0.2.3",): "is not a host and a port",
+        ("--cert-file=server.crt",): "pass both",
+        (f"--output={node.manifest.parent}",): "takes every file for a pod",
+        (f"--manifest={node.folder}/missing.yaml",): "No such file",
+        (f"--manifest={node.pki}/ca.crt",): "is not kubeadm's static pod",
+        ("--", "--retry-window=10"): "is not a duration",
+        ("--", "--listen=http://127.0.0.1:1"): "After --, the patches take",
+    }.items():
+        assert cause in refusal(node, *flags), flags
+
+
+def test_manifests_that_the_patches_cannot_fit_are_refused(node):
+    for change, cause in (
+        (lambda pod: apiserver(pod).update(image="kube-apiserver:v1.28.9"), "1.29 or later"),
+        (lambda pod: apiserver(pod)["command"].extend(["--etcd-servers", "x:1"]), "kubeadm did not write"),
+        (lambda pod: apiserver(pod)["command"].append("--etcd-cafile=/nowhere/ca"), "none of its hostPath"),
+        (lambda pod: pod["spec"].update(initContainers=[{"name": "etcd-retry-proxy"}]), "annotation"),
+        (lambda _: (node.pki / "etcd/ca.crt").unlink(), "run this on the node itself"),
+    ):
+        node.write_manifest()
+        edit_manifest(node, change)
+        assert cause in refusal(node)
+
+
+def test_the_manual_lists_every_option():
+    manual = (Path(__file__).parents[3] / "docs/kubeadm.md").read_text()
+    cells = " ".join(re.findall(r"^\| (`--.*?) \|", manual, re.MULTILINE))
+
+    options = {name for param in command.params for name in param.opts if name.startswith("--")}
+    assert set(re.findall(r"--[\w-]+", cells)) == options

@@ -1,0 +1,184 @@
+"""Member choice, as stories told to the core on a made-up clock."""
+
+from etcd_retry_proxy._core.cluster.identity import Identity
+from etcd_retry_proxy._core.cluster.member import Member, Probe, Report, State
+from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.retry.methods import Route
+
+
+class Story:
+    """Members 1, 2 and 3, of which 2 leads. `run` probes each, ten times a second."""
+
+    def __init__(self, listed=(1, 2, 3)):
+        names = [str(n) for n in listed]
+        self.cluster = Cluster(names, Identity(names, pinned=None, remembered=None), 0)
+        self.now, self.revision = 0.0, 10
+        self.said = {n: {"leader_id": 2, "term": 5} for n in listed}
+        self.latency = {(n, probe): 0.0 for n in listed for probe in Probe}
+        self.members = {n: Member(str(n), self.report(n)) for n in listed}
+        self._marks = {}
+        for member in self.members.values():
+            self.cluster.connected(member, 0)
+        self.run(2)
+
+    def report(self, n):
+        return Report(cluster_id=9, member_id=n, **self.said[n])
+
+    def run(self, seconds):
+        for _ in range(round(seconds * 10)):
+            self.now += 0.1
+            for (n, probe), latency in self.latency.items():
+                if (member := self.members[n]) in self.cluster.members:
+                    self._probe(member, probe, latency)
+
+    def _probe(self, member, probe, latency):
+        if probe not in member.asked_at:
+            self._marks[member, probe] = self.cluster.ask(member, probe, self.now)
+        if member.waited(probe, self.now) < latency:
+            return
+        report = self.report(member.id)
+        if probe is Probe.STATUS:
+            self.cluster.status_answered(member, report, self.now)
+        elif report.leader_id and not report.is_learner:
+            mark = self._marks[member, probe]
+            self.cluster.read_passed(member, mark, revision=self.revision, term=report.term, now=self.now)
+        else:
+            self.cluster.read_failed(member, "refused")
+        self.cluster.refresh(self.now)
+
+    def delay(self, members, probes=tuple(Probe), seconds=float("inf")):
+        self.latency |= {(n, probe): seconds for n in members for probe in probes}
+
+    def elect(self, leader, term, among):
+        self.delay(among, seconds=0)
+        for n in among:
+            self.said[n] |= {"leader_id": leader, "term": term}
+
+    def kill(self, n):
+        self.cluster.disconnected(str(n), "refused", self.now)
+        self.cluster.refresh(self.now)
+
+    def route(self, route):
+        return (member := self.cluster.routes[route]) and member.id
+
+    @property
+    def left(self):
+        return {n for n, member in self.members.items() if member.left}
+
+
+def test_writes_go_to_the_leader_and_reads_to_the_first_voter():
+    story = Story()
+    assert [story.route(route) for route in (Route.LEADER, Route.LOCAL, Route.FIRST)] == [2, 2, 1]
+    story.said[1]["is_learner"] = True
+    story.run(0.1)
+    assert story.route(Route.FIRST) == 2
+    assert story.members[1] not in story.cluster.routes.values()
+
+
+def test_status_goes_to_the_lowest_version_and_else_the_leader():
+    story = Story()
+    for said in story.said.values():
+        said["version"] = (3, 6, 0)
+    story.run(0.1)
+    assert story.route(Route.OLDEST) == 2
+    story.said[3]["version"] = (3, 5, 30)
+    story.run(0.1)
+    assert story.route(Route.OLDEST) == 3
+
+
+def test_frozen_or_cut_off_follower_is_left_and_taken_back():
+    for probes in (tuple(Probe), [Probe.READ]):
+        story = Story()
+        story.delay([1], probes)
+        story.run(1.2)
+        assert (story.left, story.route(Route.FIRST)) == ({1}, 2)
+        story.delay([1], seconds=0)
+        story.run(0.2)
+        assert (story.left, story.route(Route.FIRST)) == (set(), 1)
+
+
+def test_probes_that_are_slow_everywhere_eject_nobody():
+    story = Story()
+    for n, seconds in ((1, 3.0), (2, 2.5), (3, 1.7)):
+        story.delay([n], seconds=seconds)
+    for _ in range(200):
+        story.run(0.1)
+        assert (story.left, story.route(Route.LEADER)) == (set(), 2)
+
+
+def test_writes_wait_for_the_election_when_the_leader_dies_or_freezes():
+    for fault in (lambda story: story.kill(2), lambda story: story.delay([2])):
+        story = Story()
+        fault(story)
+        story.delay([1, 3], [Probe.READ])
+        for _ in range(30):
+            story.run(0.1)
+            assert story.route(Route.LEADER) in (2, None)
+        assert story.route(Route.LEADER) is None
+        story.elect(3, 6, among=[1, 3])
+        story.run(0.2)
+        assert (story.route(Route.LEADER), story.left) == (3, {2})
+
+
+def test_writes_go_through_a_follower_once_a_quorum_read_shows_the_absent_leader_alive():
+    story = Story()
+    story.kill(2)
+    story.run(0.8)
+    assert story.route(Route.LEADER) is None
+    story.run(0.4)
+    assert story.route(Route.LEADER) == 1
+
+
+def test_writes_go_through_a_follower_while_the_leader_defragments():
+    story = Story()
+    story.delay([2])
+    story.run(1.3)
+    assert story.route(Route.LEADER) == 1
+
+
+def test_unlisted_leader_is_reached_through_a_follower_but_not_during_an_election():
+    story = Story(listed=(1, 3))
+    assert story.route(Route.LEADER) == 1
+    story.delay([1, 3], [Probe.READ])
+    story.run(0.5)
+    assert story.route(Route.LEADER) is None
+
+
+def test_cut_off_member_does_not_inflate_the_term():
+    story = Story()
+    story.said[1] |= {"leader_id": 0, "term": 99}
+    story.run(1)
+    assert (story.cluster.term, story.route(Route.LEADER), story.left) == (5, 2, {1})
+
+
+def test_deposed_leader_that_does_not_know_it_gets_no_writes():
+    story = Story()
+    story.delay([2], [Probe.READ])
+    story.elect(1, 6, among=[1, 3])
+    story.run(0.2)
+    assert story.route(Route.LEADER) == 1
+
+
+def test_election_alone_leaves_nobody():
+    story = Story()
+    story.elect(0, 5, among=[1, 2, 3])
+    story.run(3)
+    assert (story.route(Route.FIRST), story.route(Route.LOCAL)) == (None, 1)
+    story.elect(3, 6, among=[2, 3])
+    story.run(0.3)
+    assert story.left == set()
+    story.elect(3, 6, among=[1])
+    story.run(1)
+    assert (story.left, story.members[1].state) == (set(), State.SERVING)
+
+
+def test_restore_is_a_read_below_a_revision_seen_before_it_was_sent():
+    story = Story()
+    story.delay([1, 2, 3], seconds=0.25)
+    story.run(0.1)
+    story.cluster.saw_revision(story.members[2], 50)  # While the reads are on their way.
+    story.run(0.3)
+    assert story.cluster.epoch.number == 0
+    story.run(1)
+    epoch = story.cluster.epoch
+    assert (epoch.number, epoch.first_revision, epoch.lost_revision) == (1, 10, 50)
