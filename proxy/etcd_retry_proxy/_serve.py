@@ -6,18 +6,14 @@ import random
 import resource
 import signal
 import time
-from importlib.metadata import version
 
 import uvloop
 
 from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.records import CallEnded, Levels, Record, ViewChanged
 from etcd_retry_proxy._memory import keep_tidy
-from etcd_retry_proxy._telemetry.admin import serve_admin
-from etcd_retry_proxy._telemetry.logs import Logs, log
-from etcd_retry_proxy._telemetry.metrics import Metrics
-from etcd_retry_proxy._telemetry.snapshot import Snapshot
+from etcd_retry_proxy._telemetry.logs import log
+from etcd_retry_proxy._telemetry.telemetry import Telemetry
 from etcd_retry_proxy._transport.certificates import CertificateFiles
 from etcd_retry_proxy._transport.listener import Listener
 from etcd_retry_proxy._transport.upstream import dial
@@ -46,18 +42,8 @@ async def _serve(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    snapshot, logs = Snapshot(), Logs()
-    metrics = Metrics(snapshot)
-
-    def emit(record: Record) -> None:
-        if type(record) is CallEnded:
-            metrics.call_ended(record)
-            logs.call_ended(record)
-            return
-        if type(record) is ViewChanged:
-            snapshot.view = record
-        metrics.record(record)
-        logs.record(record)
+    telemetry = Telemetry(settings)
+    emit = telemetry.emit
 
     with contextlib.ExitStack() as stack:
         try:
@@ -70,30 +56,18 @@ async def _serve(settings: Settings) -> None:
                 emit,
             )
             proxy = Proxy(settings, lambda address: dial(address, to_etcd.pem), emit, random.Random())
-            if settings.metrics_listen is not None:
-                stack.enter_context(serve_admin(settings.metrics_listen, snapshot, metrics.registry))
+            stack.enter_context(telemetry.admin_port())
             listener = Listener(proxy, settings, lambda: to_clients.pem)
             await listener.start()
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
-        log.info(
-            "listening",
-            listen=",".join(map(str, settings.listen)),
-            endpoints=",".join(map(str, settings.endpoints)),
-            exactly_once=settings.exactly_once,
-            version=version("etcd-retry-proxy"),
-        )
-
-        def sample() -> Levels:
-            metrics.catch_up()
-            return proxy.levels()
 
         async with asyncio.TaskGroup() as group:
             background = [
                 group.create_task(job)
                 for job in (
                     proxy.run(),
-                    snapshot.beat(sample, metrics.loop_lag.observe),
+                    telemetry.run(proxy.levels),
                     keep_tidy(),
                     to_etcd.watch(),
                     to_clients.watch(),

@@ -1,6 +1,7 @@
 """Flags and variables, as people type them."""
 
 import re
+from dataclasses import replace
 
 import click
 import pytest
@@ -9,6 +10,8 @@ from click.testing import CliRunner
 from etcd_retry_proxy._cli import main, serve
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
+
+SUITE = "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256"
 
 
 @pytest.fixture
@@ -127,6 +130,16 @@ def test_variables_from_a_crlf_file_mean_the_same(read):
     assert read(**{name: value + "\r" for name, value in clean.items()}) == settings
 
 
+def test_tls_flags_are_spelled_as_for_etcd(read):
+    settings = read(
+        ENDPOINTS="a", CIPHER_SUITES=f" {SUITE.lower()} ,{SUITE},\r", TLS_SERVER_NAME=" Etcd.Local.\r"
+    )
+    assert (settings.cipher_suites, settings.tls_server_name) == ((SUITE,), "etcd.local")
+    assert settings.endpoints[0].scheme == "https"
+    assert read(ENDPOINTS="a", TLS_MIN_VERSION="tls1.3\r").tls_min_version == "TLS1.3"
+    assert read(ENDPOINTS="a", TRANSPORT=" GRPCIO").transport == "grpcio"
+
+
 def test_password_file_may_be_saved_by_any_editor(read, tmp_path):
     (tmp_path / "password").write_bytes("pässword\r\n".encode("utf-8-sig"))
     settings = read("--endpoints=a", "--user=probe", f"--password-file={tmp_path}/password")
@@ -136,10 +149,7 @@ def test_password_file_may_be_saved_by_any_editor(read, tmp_path):
 def test_defaults_are_the_documented_ones_on_loopback(read):
     settings = read("--endpoints=a")
     assert all(address.is_local for address in (*settings.listen, settings.metrics_listen))
-    addresses = {"endpoints", "listen", "metrics_listen"}
-    assert settings.model_dump(exclude=addresses) == Settings(endpoints=settings.endpoints).model_dump(
-        exclude=addresses
-    )
+    assert replace(settings, listen=(), metrics_listen=None) == Settings(endpoints=settings.endpoints)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +166,13 @@ def test_defaults_are_the_documented_ones_on_loopback(read):
         (["--endpoints=a", "--listen=127.0.0.1"], "has no port"),
         (["--endpoints=a", "--receipt-prefix=/"], "would mix receipts with data"),
         (["--endpoints=a", "--cluster-id=xyz"], "is not a cluster ID"),
+        (["--endpoints=a", "--transport=grpc"], "'native', 'grpcio'"),
+        (["--endpoints=a", "--tls-min-version=TLS1.1"], "'TLS1.2', 'TLS1.3'"),
+        (["--endpoints=a", "--transport=grpcio", "--tls-min-version=TLS1.3"], "honour --tls-min-version"),
+        (["--endpoints=a", "--transport=grpcio", f"--cipher-suites={SUITE}"], "honour --cipher-suites"),
+        (["--endpoints=a", "--tls-min-version=TLS1.3", f"--cipher-suites={SUITE}"], "only applies to TLS1.2"),
+        (["--endpoints=a", "--tls-server-name=https://etcd:2379"], "is not a host's name"),
+        (["--endpoints=http://a:2379", "--tls-server-name=etcd"], "no --endpoints address is https://"),
     ],
 )
 def test_bad_settings_say_what_to_change(read, flags, cause):

@@ -5,6 +5,8 @@ import os
 
 import click
 
+from etcd_retry_proxy._version import VERSION
+
 _COMMANDS = ("serve", "status", "kubeadm-patches", "demo", "drill")
 
 
@@ -27,6 +29,6 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-@click.version_option(package_name="etcd-retry-proxy", prog_name="etcd-retry-proxy")
+@click.version_option(VERSION, prog_name="etcd-retry-proxy")
 def main() -> None:
     """Serve etcd's API on localhost, and hide leader changes, lost members and learners from its clients."""

@@ -1,49 +1,28 @@
 """Flag types that several commands share."""
 
-import contextlib
-import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import click
-import durationpy
-from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from etcd_retry_proxy._config.units import parse_duration, parse_size
+
+_T = TypeVar("_T")
 
 
-class _Duration(click.ParamType[float]):
-    """A Go duration, as seconds."""
+class _Parsed(click.ParamType[_T]):
+    """A value that a function reads from text, or refuses with a ValueError."""
 
-    name = "duration"
+    def __init__(self, name: str, parse: Callable[[str], _T]) -> None:
+        self.name = name
+        self._parse = parse
 
-    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        text = re.sub(r"(?<=[a-z]) +| +(?=[a-z])", "", str(value).strip().lower())
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> _T:
         try:
-            seconds = durationpy.from_str(text).total_seconds()
-        except (durationpy.DurationError, OverflowError):
-            seconds = -1
-        # durationpy reads "mm" as months, where it is more likely a slip for "ms".
-        if seconds < 0 or "mm" in text:
-            self.fail(f"{value!r} is not a duration; expected a form like 500ms, 10s or 1m30s", param, ctx)
-        return seconds
-
-
-class _Size(click.ParamType[int]):
-    """A count of bytes, with or without a unit."""
-
-    name = "size"
-
-    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        # Kubernetes spells MiB as Mi.
-        text = re.sub(r"i$", "ib", str(value).strip().lower())
-        size = 0
-        # pydantic would read "1,024" as 1, and "16 M B" as 16.
-        if re.fullmatch(r"[\d.]+ ?[a-z]*", text):
-            with contextlib.suppress(ValidationError):
-                size = TypeAdapter(ByteSize).validate_python(text)
-        if not 0 < size < 2**31:
-            self.fail(
-                f"{value!r} is not a size under 2GiB; expected a form like 16MiB or 1048576", param, ctx
-            )
-        return int(size)
+            return self._parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
 
 
 class _Path(click.ParamType[Path | None]):
@@ -69,7 +48,9 @@ class Word(click.Choice[str]):
     """One of a few words, in any letter case."""
 
     def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        return super().convert(str(value).strip().lower(), param, ctx)
+        typed = str(value).strip().lower()
+        spelled = {choice.lower(): choice for choice in self.choices}
+        return super().convert(spelled.get(typed, typed), param, ctx)
 
 
 class OneLineErrors(click.Command):
@@ -86,7 +67,7 @@ class BadSettings(click.ClickException):
     exit_code = 2
 
 
-DURATION = _Duration()
-SIZE = _Size()
+DURATION = _Parsed("duration", parse_duration)
+SIZE = _Parsed("size", parse_size)
 PATH = _Path()
 TEXT = _Text()

@@ -1,13 +1,13 @@
 """Turns the text of flags into `Settings`."""
 
+import contextlib
+import ipaddress
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._config.settings import Secret, Settings
 from etcd_retry_proxy._core.address import Address, parse_endpoint, parse_listener, split_list
 
 
@@ -16,7 +16,7 @@ def settings_from(flags: dict[str, Any], password: str | None) -> Settings:
     flags = dict(flags)
     # As with etcdctl, an address with no scheme is TLS if there are TLS flags, or if its neighbours are.
     named_tls = any("https://" in entry.lower() for entry in flags["endpoints"])
-    tls = named_tls or bool(flags["cacert"] or flags["cert"])
+    tls = named_tls or bool(flags["cacert"] or flags["cert"] or (flags["tls_server_name"] or "").strip())
     flags["endpoints"] = _addresses("--endpoints", flags["endpoints"], parse_endpoint, tls=tls)
     flags["listen"] = _addresses("--listen", flags["listen"], parse_listener, tls=bool(flags["cert_file"]))
     if not flags["listen"]:
@@ -26,10 +26,9 @@ def settings_from(flags: dict[str, Any], password: str | None) -> Settings:
     flags["cluster_id"] = _cluster_id(flags["cluster_id"])
     flags["receipt_prefix"] = _prefix(flags["receipt_prefix"])
     flags["user"], flags["password"] = _credentials(flags["user"], flags.pop("password_file"), password)
-    try:
-        return Settings(**flags)
-    except ValidationError as error:
-        raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    flags["cipher_suites"] = _cipher_suites(flags["cipher_suites"])
+    flags["tls_server_name"] = _server_name(flags["tls_server_name"])
+    return Settings(**flags)
 
 
 def parse_metrics_address(text: str) -> Address:
@@ -62,6 +61,21 @@ def _cluster_id(text: str | None) -> int | None:
     return int(digits, 16)
 
 
+def _cipher_suites(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.upper() for value in values for name in split_list(value)))
+
+
+def _server_name(text: str | None) -> str | None:
+    name = (text or "").strip().lower().removesuffix(".")
+    if not name:
+        return None
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(name.strip("[]")))
+    if len(name) > 253 or not re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*", name, re.ASCII):
+        raise ValueError(f"--tls-server-name: {text!r} is not a host's name; expected one like etcd.example")
+    return name
+
+
 def _prefix(text: str) -> str:
     prefix = text.strip().rstrip("/") + "/"
     if prefix == "/" or prefix.startswith("/registry/"):
@@ -71,7 +85,9 @@ def _prefix(text: str) -> str:
     return prefix
 
 
-def _credentials(user: str | None, file: Path | None, password: str | None) -> tuple[str | None, str | None]:
+def _credentials(
+    user: str | None, file: Path | None, password: str | None
+) -> tuple[str | None, Secret | None]:
     name, _, inline = (user or "").strip().partition(":")
     if sum(map(bool, (inline, file, password))) > 1:
         raise ValueError(
@@ -83,4 +99,5 @@ def _credentials(user: str | None, file: Path | None, password: str | None) -> t
         except (OSError, UnicodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
             raise ValueError(f"--password-file: cannot read {str(file)!r}: {cause}") from None
-    return name or None, inline or password or None
+    password = inline or password
+    return name or None, Secret(password) if password else None

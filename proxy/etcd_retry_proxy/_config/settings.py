@@ -1,9 +1,8 @@
 """The settings of `serve`, checked against each other."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
-
-from pydantic import BaseModel, ConfigDict, SecretStr, model_validator
+from typing import Literal
 
 from etcd_retry_proxy._core.address import Address
 
@@ -11,10 +10,22 @@ DEFAULT_LISTEN = "http://127.0.0.1:23790"
 DEFAULT_METRICS_LISTEN = "127.0.0.1:23791"
 
 
-class Settings(BaseModel):
-    """Durations are in seconds. The flags' help says what each field means."""
+@dataclass(frozen=True)
+class Secret:
+    """Text that stays out of anything that prints the settings."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+    _text: str = field(repr=False)
+
+    def get_secret_value(self) -> str:
+        return self._text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One field for each flag, with its default. Durations are in seconds.
+
+    Raises ValueError, whose message is one line that says what to change.
+    """
 
     endpoints: tuple[Address, ...]
     listen: tuple[Address, ...] = ()
@@ -42,7 +53,7 @@ class Settings(BaseModel):
     cert: Path | None = None
     key: Path | None = None
     user: str | None = None
-    password: SecretStr | None = None
+    password: Secret | None = None
 
     cert_file: Path | None = None
     key_file: Path | None = None
@@ -50,8 +61,16 @@ class Settings(BaseModel):
     allowed_cn: frozenset[str] = frozenset()
     allow_unauthenticated_clients: bool = False
 
-    @model_validator(mode="after")
-    def _check_pairs(self) -> Self:
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    def __post_init__(self) -> None:
+        self._check_pairs()
+        self._check_endpoints()
+        self._check_listeners()
+        self._check_tls()
+
+    def _check_pairs(self) -> None:
         for flag, needed in (
             *(("cert", "key"), ("key", "cert"), ("cert_file", "key_file"), ("key_file", "cert_file")),
             *(("trusted_ca_file", "cert_file"), ("allowed_cn", "trusted_ca_file"), ("state_dir", "discover")),
@@ -62,10 +81,8 @@ class Settings(BaseModel):
             raise ValueError(
                 "--user and a password go together; use --password-file or ETCD_RETRY_PROXY_PASSWORD"
             )
-        return self
 
-    @model_validator(mode="after")
-    def _check_endpoints(self) -> Self:
+    def _check_endpoints(self) -> None:
         if not self.endpoints:
             raise ValueError("--endpoints is empty; expected URL,URL such as http://127.0.0.1:2379")
         for endpoint in self.endpoints:
@@ -75,10 +92,8 @@ class Settings(BaseModel):
                 )
             if endpoint.scheme == "http" and (self.cacert or self.cert):
                 raise ValueError(f"'{endpoint}' is plaintext, but --cacert or --cert is set; use https://")
-        return self
 
-    @model_validator(mode="after")
-    def _check_listeners(self) -> Self:
+    def _check_listeners(self) -> None:
         if self.cert_file and not any(listener.scheme == "https" for listener in self.listen):
             raise ValueError("--cert-file is set but no --listen address is https://")
         for listener in self.listen:
@@ -99,8 +114,19 @@ class Settings(BaseModel):
                     f"--listen '{listener}' would {risk}; use unix://, or https:// with --trusted-ca-file, "
                     "or pass --allow-unauthenticated-clients"
                 )
-        return self
+
+    def _check_tls(self) -> None:
+        if self.transport == "grpcio":
+            for name in ("tls_min_version", "cipher_suites"):
+                if getattr(self, name) != getattr(Settings, name):
+                    raise ValueError(
+                        f"--transport grpcio cannot honour {_flag(name)}; use --transport native"
+                    )
+        if self.cipher_suites and self.tls_min_version == "TLS1.3":
+            raise ValueError("--cipher-suites only applies to TLS1.2, which --tls-min-version rules out")
+        if self.tls_server_name and not any(endpoint.scheme == "https" for endpoint in self.endpoints):
+            raise ValueError("--tls-server-name is set but no --endpoints address is https://")
 
 
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

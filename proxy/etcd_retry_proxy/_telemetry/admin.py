@@ -10,7 +10,6 @@ import socketserver
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from importlib.metadata import version
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIEnvironment
 
@@ -18,6 +17,7 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._telemetry.snapshot import Snapshot
+from etcd_retry_proxy._version import VERSION
 
 _OK, _UNAVAILABLE = "200 OK", "503 Service Unavailable"
 
@@ -55,7 +55,7 @@ class _App:
             return (_UNAVAILABLE, levels.not_ready) if levels.not_ready else (_OK, "ok")
         return _OK, json.dumps(
             {
-                "version": version("etcd-retry-proxy"),
+                "version": VERSION,
                 "ready": not levels.not_ready,
                 "reason": levels.not_ready,
                 "cluster_id": view.cluster_id,

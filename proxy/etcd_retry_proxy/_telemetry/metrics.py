@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cache
-from importlib.metadata import version
 from typing import Final
 
 from prometheus_client import (
@@ -21,6 +20,7 @@ from etcd_retry_proxy._core.cluster.member import State
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import Code
 from etcd_retry_proxy._telemetry.snapshot import Snapshot
+from etcd_retry_proxy._version import VERSION
 
 _PREFIX: Final = "etcd_retry_proxy_"
 _CALL_BUCKETS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60)
@@ -86,7 +86,7 @@ class Metrics:
         )
         self._rejected = counter("certificate_reload_failures", "Changed files that were not usable.", "role")
         build = Gauge(_PREFIX + "build_info", "The proxy's version.", ["version"], registry=registry)
-        build.labels(version("etcd-retry-proxy")).set(1)
+        build.labels(VERSION).set(1)
         self._leader_id = ""
         self._ended: list[r.CallEnded] = []
 
