@@ -20,7 +20,7 @@ from rich.table import Table
 
 from etcd_retry_proxy._cli.params import DURATION, Word
 from etcd_retry_proxy._lab.cache import find_etcd
-from etcd_retry_proxy._lab.drill import KINDS, Act, Drill, start_drill
+from etcd_retry_proxy._lab.drill import KINDS, Act, Drill, possible_kinds, start_drill
 from etcd_retry_proxy._lab.process import LocalError
 from etcd_retry_proxy._lab.report import Report
 
@@ -85,7 +85,7 @@ def command(
     program: tuple[str, ...],
 ) -> None:
     """Start three etcd members and the proxy on loopback, and run the same load directly and through the
-    proxy while faults strike the leader. Exits with 1 if the proxy gave a wrong answer. It touches no other
+    proxy while faults strike. Exits with 1 if the proxy gave a wrong answer. It touches no other
     cluster.
 
     With COMMAND, run that in place of the load, and exit with its code. It finds the members in
@@ -95,7 +95,7 @@ def command(
         raise click.UsageError("--json and --report describe the built-in load, which COMMAND replaces")
     if program and not shutil.which(program[0]):
         raise click.UsageError(f"COMMAND {program[0]!r} is not a program that can be run")
-    kinds = KINDS if fault == "all" else (fault,)
+    kinds = possible_kinds() if fault == "all" else (fault,)
     flags = ["--exactly-once"] if exactly_once else []
     try:
         etcd = etcd or find_etcd()
@@ -136,7 +136,7 @@ async def _compare(
     etcd: Path, kinds: Sequence[str], flags: list[str], seconds: float
 ) -> tuple[str, list[Act]]:
     console = Console(stderr=True)
-    columns = (TextColumn("{task.description:<17}"), BarColumn(), TimeElapsedColumn())
+    columns = (TextColumn("{task.description:<22}"), BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Starting etcd", total=None)
 

@@ -11,6 +11,7 @@ from typing import Self, TypeVar
 from google.protobuf.message import Message
 
 from etcd_retry_proxy._core.rpc import RpcError
+from etcd_retry_proxy._lab import disk
 from etcd_retry_proxy._lab.member import Member, Tls
 from etcd_retry_proxy._lab.peers import PeerNetwork
 from etcd_retry_proxy._lab.process import LocalError, Process
@@ -29,9 +30,9 @@ class Cluster:
             leader.start()
             await cluster.wait_healthy()
 
-    Faults of one process (kill, stop, restart, freeze, thaw, defragment) are methods of `Member`.
+    Faults of one process (kill, restart, freeze, starved, slow_disk, defragment) are methods of `Member`.
     `flags` go to every member, `member_flags` to one by its index. `partition` needs `partitionable`, which
-    sends raft's traffic through this process.
+    sends raft's traffic through this process. `Member.slow_disk` needs `slowable_disks`.
     """
 
     def __init__(
@@ -43,7 +44,11 @@ class Cluster:
         member_flags: Mapping[int, Sequence[str]] | None = None,
         tls: Tls | None = None,
         partitionable: bool = False,
+        slowable_disks: bool = False,
     ) -> None:
+        if slowable_disks and not disk.is_supported():
+            raise LocalError("a slow disk needs Linux 5.5 or later, on x86-64 or ARM64")
+        self._slowable_disks = slowable_disks
         self.folder = Path(tempfile.mkdtemp(prefix="etcd-retry-proxy-"))
         self.members: list[Member] = []
         """The current members, learners included, running or not."""
@@ -181,6 +186,7 @@ class Cluster:
             [*self._flags, *self._member_flags.get(index, ()), *flags],
             self._tls,
             relayed=self._network is not None,
+            slowable_disk=self._slowable_disks,
         )
         member.root_password = self._root_password
         self._every_member.append(member)

@@ -9,20 +9,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
+from etcd_retry_proxy._lab import disk
 from etcd_retry_proxy._lab.cluster import Cluster
-from etcd_retry_proxy._lab.faults import Fault, strike
+from etcd_retry_proxy._lab.faults import DISK_FAULTS, GRAY_FAULTS, PATH_FAULTS, Fault, strike
 from etcd_retry_proxy._lab.load import Load
 from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.proxy import Proxy
+from etcd_retry_proxy._lab.relay import Relay
 from etcd_retry_proxy._lab.report import Report
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 # Defrag is last because its ballast would slow the restarts and the learner's catch-up.
-KINDS: Final = ("move", "kill", "freeze", "restart", "partition", "learner", "defrag")
+KINDS: Final = ("move", "kill", "freeze", "restart", "partition", "learner", *GRAY_FAULTS, "defrag")
 
 _REST_SECONDS = 0.5
 _LEARNER_SECONDS = 2
 _BALLAST_MEGABYTES = 64
+_LARGE_VALUE_BYTES = 4096
+
+
+def possible_kinds() -> tuple[str, ...]:
+    """The kinds that this machine can cause."""
+    return tuple(kind for kind in KINDS if kind not in DISK_FAULTS or disk.is_supported())
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +44,15 @@ class Act:
 
 
 class Drill:
-    """A cluster and a proxy before it. `urls` lists the members and, if one is to come, the learner."""
+    """A cluster and a proxy before it. `urls` lists the members and, if one is to come, the learner.
 
-    def __init__(self, cluster: Cluster, proxy: Proxy, urls: list[str], spare: Member | None) -> None:
+    For faults of the path, the direct clients and the proxy each reach the members through one of `relays`.
+    """
+
+    def __init__(
+        self, cluster: Cluster, proxy: Proxy, urls: list[str], spare: Member | None, relays: Sequence[Relay]
+    ) -> None:
+        self._relays = relays
         self.cluster, self.proxy, self.urls = cluster, proxy, urls
         self._spare = spare
         self._has_ballast = False
@@ -50,7 +64,7 @@ class Drill:
         for done, kind in enumerate(kinds):
             begin(kind)
             # New loads for each kind, so that a stall is counted against the fault that caused it.
-            async with self.staged(kind), self._loads() as (direct, proxied):
+            async with self.staged(kind), self._loads(kind) as (direct, proxied):
                 until = time.monotonic() + (end - time.monotonic()) / (len(kinds) - done)
                 faults = [await self.strike(kind)]
                 while time.monotonic() < until:
@@ -62,9 +76,12 @@ class Drill:
         return acts
 
     @contextlib.asynccontextmanager
-    async def _loads(self) -> AsyncIterator[tuple[Report, Report]]:
+    async def _loads(self, kind: str) -> AsyncIterator[tuple[Report, Report]]:
         """Both stop together. Nested, one would go on making calls while the other waits out a stall."""
-        direct, proxied, over = Load(self.cluster.urls), Load([self.proxy.url]), asyncio.Event()
+        size = _LARGE_VALUE_BYTES if kind == "mtu" else 1
+        members = self.urls[: len(self.cluster.members)]
+        direct, proxied = Load(members, value_bytes=size), Load([self.proxy.url], value_bytes=size)
+        over = asyncio.Event()
 
         async def run(load: Load) -> None:
             async with load:
@@ -110,15 +127,25 @@ class Drill:
             await asyncio.sleep(_LEARNER_SECONDS)
             return Fault(kind, self._spare.name, start, time.monotonic())
         await asyncio.sleep(_REST_SECONDS)
-        return await strike(self.cluster, kind)
+        return await strike(self.cluster, kind, relays=self._relays)
 
 
 @contextlib.asynccontextmanager
 async def start_drill(etcd: Path, kinds: Sequence[str], *proxy_flags: str) -> AsyncIterator[Drill]:
     # Without the flag, etcd refuses a learner for 5 s after any member has connected.
     flags = ["--strict-reconfig-check=false"]
-    async with Cluster(etcd, flags=flags, partitionable="partition" in kinds) as cluster:
+    cluster = Cluster(
+        etcd,
+        flags=flags,
+        partitionable="partition" in kinds,
+        slowable_disks=any(kind in DISK_FAULTS for kind in kinds),
+    )
+    async with cluster, contextlib.AsyncExitStack() as stack:
         spare = await cluster.new_member() if "learner" in kinds else None
         urls = [*cluster.urls, spare.url] if spare else cluster.urls
-        async with Proxy(urls, *proxy_flags) as proxy:
-            yield Drill(cluster, proxy, urls, spare)
+        direct_urls, proxy_urls, relays = urls, urls, []
+        if any(kind in PATH_FAULTS for kind in kinds):
+            relays = [await stack.enter_async_context(Relay(urls)) for _ in range(2)]
+            direct_urls, proxy_urls = (relay.urls for relay in relays)
+        async with Proxy(proxy_urls, *proxy_flags) as proxy:
+            yield Drill(cluster, proxy, direct_urls, spare, relays)

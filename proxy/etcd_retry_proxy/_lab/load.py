@@ -53,9 +53,12 @@ class Load(Users):
     give a key up after an error. Nobody else touches their keys, so a failed compare is a wrong answer.
     """
 
-    def __init__(self, urls: Sequence[str], users: int = 8, pause_seconds: float = 0.02) -> None:
+    def __init__(
+        self, urls: Sequence[str], users: int = 8, pause_seconds: float = 0.02, value_bytes: int = 1
+    ) -> None:
         super().__init__(users)
         self._urls, self._pause_seconds = urls, pause_seconds
+        self._values = b"1" * value_bytes, b"2" * value_bytes
         self._prefix = f"/load-{secrets.token_hex(4)}"
 
     async def _user(self, user: int) -> None:
@@ -80,12 +83,15 @@ class Load(Users):
                 await link.close()
 
     async def _loop(self, link: Link, key: bytes) -> None:
-        created = await self._write(link, "create", key, 0, pb.Op(put=pb.PutRequest(key=key, value=b"1")))
+        first, second = self._values
+        created = await self._write(link, "create", key, 0, pb.Op(put=pb.PutRequest(key=key, value=first)))
         updated = await self._write(
-            link, "update", key, created, pb.Op(put=pb.PutRequest(key=key, value=b"2"))
+            link, "update", key, created, pb.Op(put=pb.PutRequest(key=key, value=second))
         )
         reply = await self._call(link, "get", "Range", pb.RangeRequest(key=key).SerializeToString())
-        expected = pb.KeyValue(key=key, value=b"2", version=2, create_revision=created, mod_revision=updated)
+        expected = pb.KeyValue(
+            key=key, value=second, version=2, create_revision=created, mod_revision=updated
+        )
         if list(pb.RangeResponse.FromString(reply).kvs) != [expected]:
             raise self._wrong(key, "a get did not return the two acknowledged writes")
         await self._write(link, "delete", key, updated, pb.Op(delete=pb.DeleteRangeRequest(key=key)))

@@ -1,7 +1,8 @@
 """One real etcd process on loopback."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from etcd_retry_proxy._awaitable_ports import Link
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
+from etcd_retry_proxy._lab import disk
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import LocalError, Process
 from etcd_retry_proxy._lab.scrape import Metrics, http_get
@@ -42,7 +44,15 @@ class Member:
     """
 
     def __init__(
-        self, name: str, folder: Path, binary: Path, flags: Sequence[str], tls: Tls | None, *, relayed: bool
+        self,
+        name: str,
+        folder: Path,
+        binary: Path,
+        flags: Sequence[str],
+        tls: Tls | None,
+        *,
+        relayed: bool,
+        slowable_disk: bool = False,
     ) -> None:
         self.name = name
         self.id = 0
@@ -63,6 +73,7 @@ class Member:
         self._token: Metadata = ()
         self._metrics_authority = f"{HOST}:{free_port()}"
         self._process: Process | None = None
+        self._sync_delay_file = folder / f"{name}.sync-delay" if slowable_disk else None
         self._pem = tls.client if tls else None
         self._tls_flags = []
         if tls:
@@ -102,6 +113,8 @@ class Member:
             "--logger=zap",
             "--bcrypt-cost=4",
         ]
+        if self._sync_delay_file:
+            command = [sys.executable, "-IS", disk.__file__, str(self._sync_delay_file), *command]
         self._process = Process(
             [*command, *self.bootstrap_flags, *self._tls_flags, *self.flags, *once], self.log
         )
@@ -129,6 +142,21 @@ class Member:
 
     def thaw(self) -> None:
         self.process.thaw()
+
+    def starved(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, it runs for 30 ms and stops for 400 ms, over and over."""
+        return self.process.starved()
+
+    @contextlib.contextmanager
+    def slow_disk(self, sync_seconds: float = 0.3) -> Iterator[None]:
+        """Inside, each fsync takes `sync_seconds` longer."""
+        if self._sync_delay_file is None:
+            raise LocalError("a slow disk needs Cluster(slowable_disks=True)")
+        self._sync_delay_file.write_text(str(sync_seconds))
+        try:
+            yield
+        finally:
+            self._sync_delay_file.unlink()
 
     async def status(self, timeout: float = 10) -> pb.StatusResponse:
         return pb.StatusResponse.FromString(await self.call("Maintenance/Status", timeout=timeout))

@@ -1,11 +1,13 @@
 """Child processes that never outlive this one."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import signal
 import subprocess
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +77,27 @@ class Process:
     def thaw(self) -> None:
         self.signal(signal.SIGCONT)
         self.frozen = False
+
+    @contextlib.contextmanager
+    def starved(self, runs_seconds: float = 0.03, stops_seconds: float = 0.4) -> Iterator[None]:
+        """Inside, it runs and stops in turn, as a container does that has used up its CPU quota."""
+        over = threading.Event()
+
+        def throttle() -> None:
+            while not over.is_set():
+                self.signal(signal.SIGSTOP)
+                over.wait(stops_seconds)
+                self.signal(signal.SIGCONT)
+                over.wait(runs_seconds)
+
+        # On the caller's loop, the rhythm would depend on the caller's load.
+        thread = threading.Thread(target=throttle, name="starve", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
 
     async def wait(self, timeout: float = 60) -> int:
         """Its exit code, once it has one."""

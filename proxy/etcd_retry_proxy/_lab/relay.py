@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Self
@@ -20,6 +21,7 @@ _DATA, _HEADERS, _RST_STREAM = 0, 1, 3
 _END_STREAM = 1
 # How long the rest of a request may take to follow its first part. A two-way stream has no end to wait for.
 _REST_OF_REQUEST_SECONDS = 0.2
+_BUSIEST_SECONDS = 0.2
 
 
 class _Action(Enum):
@@ -29,6 +31,7 @@ class _Action(Enum):
     DROP = auto()
     BLACKHOLE = auto()
     CUT = auto()
+    SILENCE = auto()
 
 
 class _Frame(NamedTuple):
@@ -48,6 +51,7 @@ class Trap:
         """The URL that the trapped request was going to."""
         self._action, self._pattern, self._skip, self._cut = action, pattern, skip, cut
         self._sprung, self._released, self._answered = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._connection: _Connection | None = None
 
     @property
     def has_sprung(self) -> bool:
@@ -62,6 +66,12 @@ class Trap:
         await self.sprung(timeout)
         self._released.set()
         await asyncio.wait_for(self._answered.wait(), timeout)
+
+    def silence(self) -> None:
+        """Let the connection of the latest match die in silence, as with `Relay.silence_on`."""
+        if self._connection is None:
+            raise LookupError("no request has matched yet")
+        self._connection.silence()
 
     def _matches(self, message: bytes) -> bool:
         if isinstance(self._pattern, bytes):
@@ -80,7 +90,7 @@ class Relay:
             await trap.sprung()
 
     A trap watches every port, so it finds its request whichever member leads. Traps need plaintext;
-    `blackhole`, `cut` and `reset` without a pattern also work under TLS. It runs on the caller's event loop.
+    the faults without a pattern also work under TLS. It runs on the caller's event loop.
     """
 
     def __init__(self, targets: str | Sequence[str], *, balance: bool = False) -> None:
@@ -97,6 +107,8 @@ class Relay:
         self._traps: list[Trap] = []
         self._refused: set[str] = set()
         self._flowing = {target: asyncio.Event() for target in self.targets}
+        self._size_limits: dict[str, int] = {}
+        self._round_trips: dict[str, float] = {}
         self.heal()
 
     async def __aenter__(self) -> Self:
@@ -145,6 +157,14 @@ class Relay:
         """`cut` the request's target, without delivering this request."""
         return self._arm(Trap(_Action.CUT, pattern, skip))
 
+    def silence_on(self, pattern: Pattern, *, skip: int = 0) -> Trap:
+        """From this request on, its connection passes no byte until `heal`. All others work, new ones too."""
+        return self._arm(Trap(_Action.SILENCE, pattern, skip))
+
+    def forget_traps(self) -> None:
+        """Every request is matched against every trap, spent or not, so a long run must drop them."""
+        self._traps.clear()
+
     def count(self, pattern: Pattern) -> Trap:
         """Change nothing. `hits` tells how many matching requests the client has sent since."""
         return self._arm(Trap(_Action.COUNT, pattern))
@@ -155,6 +175,26 @@ class Relay:
         """Pass no byte until `heal`, which delivers what waited, as TCP would. Connections stay open."""
         for target in targets or self.targets:
             self._flowing[target].clear()
+
+    async def silence_busiest(self) -> None:
+        """As `silence_on`, for the connection whose client sends most in the next moment."""
+        before = {connection: connection.requests.bytes_passed for connection in self._connections}
+        await asyncio.sleep(_BUSIEST_SECONDS)
+        if self._connections:
+            max(
+                self._connections, key=lambda each: each.requests.bytes_passed - before.get(each, 0)
+            ).silence()
+
+    def drop_large(self, *targets: str, over_bytes: int = 1024) -> None:
+        """Lose what is larger than `over_bytes`, either way, until `heal`, as a path with a wrong MTU does.
+
+        TCP sends a lost packet again and again, so all that follows in its direction waits behind it.
+        """
+        self._size_limits |= dict.fromkeys(targets or self.targets, over_bytes)
+
+    def add_distance(self, round_trip_seconds: float, *targets: str) -> None:
+        """Deliver every byte half a round trip late, either way, until `heal`."""
+        self._round_trips |= dict.fromkeys(targets or self.targets, round_trip_seconds)
 
     def cut(self, *targets: str) -> None:
         """Close the connections, and every new one until `heal`."""
@@ -169,24 +209,31 @@ class Relay:
                 task.cancel()
 
     def heal(self, *targets: str) -> None:
-        """Undo `blackhole` and `cut`."""
+        """Undo every lasting fault. What waited is delivered."""
+        for connection in self._connections:
+            if connection.target in (targets or self.targets):
+                connection.requests.passing.set()
+                connection.replies.passing.set()
         for target in targets or self.targets:
             self._refused.discard(target)
+            self._size_limits.pop(target, None)
+            self._round_trips.pop(target, None)
             self._flowing[target].set()
 
     def _arm(self, trap: Trap) -> Trap:
         self._traps.append(trap)
         return trap
 
-    def _spring(self, message: bytes, target: str) -> Trap | None:
+    def _spring(self, message: bytes, connection: "_Connection") -> Trap | None:
         """The trap that takes this message. One request springs one trap; the next waits for the next."""
         taken = None
         for trap in self._traps:
             if trap._matches(message):
                 trap.hits += 1
+                trap._connection = connection
                 armed = trap._action is not _Action.COUNT and not trap.target and trap.hits > trap._skip
                 if armed and taken is None:
-                    trap.target, taken = target, trap
+                    trap.target, taken = connection.target, trap
         return taken
 
     def _acceptor(self, turns: Iterator[str]) -> Callable[[asyncio.StreamReader, asyncio.StreamWriter], None]:
@@ -224,6 +271,30 @@ class _Frames:
         return frames
 
 
+class _Direction:
+    """One way of a connection."""
+
+    def __init__(self) -> None:
+        self.passing = asyncio.Event()
+        self.passing.set()
+        self.bytes_passed = 0
+        self._under_way: deque[bytes] = deque()
+
+    def write(self, writer: asyncio.StreamWriter, data: bytes, delay_seconds: float) -> None:
+        self.bytes_passed += len(data)
+        if delay_seconds or self._under_way:
+            self._under_way.append(data)
+            asyncio.get_running_loop().call_later(delay_seconds, self._arrive, writer)
+        else:
+            writer.write(data)
+
+    def _arrive(self, writer: asyncio.StreamWriter) -> None:
+        # Whichever timer this is, the oldest bytes go first.
+        data = self._under_way.popleft()
+        if not writer.is_closing():
+            writer.write(data)
+
+
 class _Connection:
     def __init__(self, relay: Relay, target: str, to_client: asyncio.StreamWriter) -> None:
         self.target = target
@@ -234,6 +305,11 @@ class _Connection:
         self._trapped: dict[int, Trap] = {}
         """By stream, the traps that wait for etcd's answer."""
         self._silenced = False
+        self.requests, self.replies = _Direction(), _Direction()
+
+    def silence(self) -> None:
+        self.requests.passing.clear()
+        self.replies.passing.clear()
 
     def close(self) -> None:
         for writer in (self._to_client, self._to_etcd):
@@ -256,12 +332,19 @@ class _Connection:
         except* (OSError, EOFError):
             # A blackhole also hides that the other side has gone.
             await self._flowing.wait()
+            await self.requests.passing.wait()
         finally:
             self.close()
 
     async def _send(self, writer: asyncio.StreamWriter, frames: list[_Frame]) -> None:
+        direction = self.replies if writer is self._to_client else self.requests
+        limit = self._relay._size_limits.get(self.target)
+        if limit is not None and any(len(frame.raw) > limit for frame in frames):
+            direction.passing.clear()
+        await direction.passing.wait()
         await self._flowing.wait()
-        writer.write(b"".join(frame.raw for frame in frames))
+        data = b"".join(frame.raw for frame in frames)
+        direction.write(writer, data, self._relay._round_trips.get(self.target, 0) / 2)
         await writer.drain()
 
     async def _requests(self, client: _Frames, to_etcd: asyncio.StreamWriter) -> None:
@@ -269,7 +352,7 @@ class _Connection:
             frames = await client.read()
             for frame in frames.copy():
                 message = frame.raw[_FRAME_HEADER_BYTES:]
-                if frame.kind == _DATA and message and (trap := self._relay._spring(message, self.target)):
+                if frame.kind == _DATA and message and (trap := self._relay._spring(message, self)):
                     # Other calls that came first go on. The trapped one's headers, with its deadline, do not.
                     first = next((at for at, f in enumerate(frames) if f.stream == frame.stream), 0)
                     await self._send(to_etcd, frames[:first])
@@ -294,6 +377,8 @@ class _Connection:
         match trap._action:
             case _Action.BLACKHOLE:
                 self._relay.blackhole(self.target)
+            case _Action.SILENCE:
+                self.silence()
             case _Action.DELAY:
                 await trap._released.wait()
                 if trap._cut:

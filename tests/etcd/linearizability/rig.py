@@ -22,8 +22,10 @@ _PATIENCE_SECONDS = 60
 class Rig:
     """In each mode, one proxy is `steady` and one is killed in every round."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, *, gray_faults=3):
+        """A round has `gray_faults` of the members' gray faults, which need slowable disks."""
         self.cluster = cluster
+        self._gray_faults = gray_faults
         self.steady, self.mortal = {}, {}
         self.faults = Counter()
         """How many of each have happened."""
@@ -53,15 +55,15 @@ class Rig:
         async with recording(file, self.proxies, self.cluster), asyncio.TaskGroup() as group:
             for proxy, relay in self._relays.items():
                 group.create_task(self._disturb(proxy, relay, over))
-            for fault in random.sample(_CLUSTER_FAULTS, len(_CLUSTER_FAULTS)):
+            faults = [*_CLUSTER_FAULTS, *random.sample(_GRAY_MEMBER_FAULTS, self._gray_faults)]
+            for fault in random.sample(faults, len(faults)):
                 await asyncio.sleep(random.uniform(0.5, 1))
                 await fault(self.cluster, await self.cluster.leader())
                 await self.cluster.wait_healthy()
                 self.faults[fault.__name__] += 1
             over.set()
         for relay in self._relays.values():
-            # A relay keeps matching every request against spent traps, and a soak sets thousands.
-            relay._traps.clear()
+            relay.forget_traps()
 
     async def _disturb(self, proxy, relay, over):
         """Every fault of the link at least once, and then more until the round is over."""
@@ -100,6 +102,26 @@ async def partition_leader(cluster, leader):
     await cluster.partition(leader)
     await _outlast_election(cluster)
     await cluster.heal()
+
+
+async def starve_member(cluster, leader):
+    with random.choice(cluster.members).starved():
+        await _maybe_until_noticed()
+
+
+async def slow_follower_disk(cluster, leader):
+    with (await cluster.followers())[0].slow_disk():
+        await _maybe_until_noticed()
+
+
+async def slow_leader_disk(cluster, leader):
+    with leader.slow_disk():
+        await _maybe_until_noticed()
+
+
+async def _maybe_until_noticed():
+    """A gray fault ends before or after the proxies have acted on it."""
+    await asyncio.sleep(random.uniform(0.5, 4))
 
 
 async def _outlast_election(cluster):
@@ -148,6 +170,26 @@ async def blackhole(proxy, relay):
     relay.heal()
 
 
+async def silence_connection(proxy, relay):
+    await relay.silence_on(random.choice([_PUT, _ANY_CALL])).sprung(_PATIENCE_SECONDS)
+    await _maybe_until_noticed()
+    relay.heal()
+
+
+async def drop_large(proxy, relay):
+    # The clients' values are short, so it takes a low limit to stop writes and let probes pass.
+    relay.drop_large(random.choice(relay.targets), over_bytes=120)
+    await _maybe_until_noticed()
+    relay.heal()
+
+
+async def add_distance(proxy, relay):
+    for target, seconds in zip(relay.targets, random.sample([0.001, 0.02, 0.04], 3), strict=True):
+        relay.add_distance(seconds, target)
+    await asyncio.sleep(random.uniform(0.5, 2))
+    relay.heal()
+
+
 async def kill_proxy(proxy, relay):
     """One of the dead proxy's writes reaches etcd after its successor has started."""
     trap = relay.delay_request(_PUT)
@@ -163,4 +205,13 @@ async def _release(trap):
 
 
 _CLUSTER_FAULTS = (move_leader, kill_leader, restart_member, freeze_leader, partition_leader)
-_LINK_FAULTS = (lose_reply, lose_request, deliver_late, blackhole)
+_GRAY_MEMBER_FAULTS = (starve_member, slow_follower_disk, slow_leader_disk)
+_LINK_FAULTS = (
+    lose_reply,
+    lose_request,
+    deliver_late,
+    blackhole,
+    silence_connection,
+    drop_large,
+    add_distance,
+)

@@ -39,7 +39,8 @@ def main(duration):
 
 
 async def _soak(seconds, folder):
-    async with Cluster(toolchain.path("etcd"), partitionable=True) as cluster, Rig(cluster) as rig:
+    cluster = Cluster(toolchain.path("etcd"), partitionable=True, slowable_disks=True)
+    async with cluster, Rig(cluster) as rig:
         try:
             return await _rounds(rig, seconds, folder / "history.json")
         finally:

@@ -40,8 +40,9 @@ async def writes_flow(proxies):
     await asyncio.gather(*map(flows, proxies))
 
 
-async def test_histories_are_linearizable_under_mixed_faults_in_both_modes(file, cluster, start):
-    rig = await start(Rig(cluster))
+async def test_histories_are_linearizable_under_mixed_faults_in_both_modes(file, make_cluster, start):
+    cluster = await make_cluster(partitionable=True, slowable_disks=True)
+    rig = await start(Rig(cluster, gray_faults=1))
     await rig.round(file)
 
     await assert_linearizable(file, rig.proxies)
