@@ -17,7 +17,7 @@ SUITE = "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256"
 @pytest.fixture
 def read(monkeypatch):
     """`read(*flags, **variables)`: the settings that `serve` would run with, or its error."""
-    monkeypatch.setattr(serve.logs, "configure", lambda *_: None)
+    monkeypatch.setattr(serve.log, "configure", lambda *_: None)
 
     def invoke(*flags, **variables):
         taken = []

@@ -8,19 +8,18 @@ from typing import Any, Final, get_args
 import click
 
 from etcd_retry_proxy._cli.params import DURATION, PATH, SIZE, TEXT, BadSettings, OneLineErrors, Word
+from etcd_retry_proxy._config.describing import spell
 from etcd_retry_proxy._config.parsing import settings_from
 from etcd_retry_proxy._config.settings import DEFAULT_LISTEN, DEFAULT_METRICS_LISTEN, Settings
-from etcd_retry_proxy._config.units import format_duration, format_size
+from etcd_retry_proxy._config.variables import PREFIX, unknown_variables
 
-PREFIX: Final = "ETCD_RETRY_PROXY_"
 PASSWORD_VARIABLE: Final = f"{PREFIX}PASSWORD"
 
 
 def _flag(name: str, text: str, **options: Any) -> click.Option:
     field = name.replace("-", "_")
     if default := getattr(Settings, field, None):
-        spell: Any = {DURATION: format_duration, SIZE: format_size}.get(options.get("type", TEXT), str)
-        options["default"] = spell(default)
+        options["default"] = spell(field, default)
     return click.Option([f"--{name}"], help=text, envvar=PREFIX + field.upper(), show_default=True, **options)
 
 
@@ -103,6 +102,8 @@ def read_settings(flags: dict[str, Any], environment: Mapping[str, str] = os.env
     """Check what click has parsed. Raises BadSettings."""
     if not flags["endpoints"]:
         raise BadSettings("Missing option '--endpoints'.")
+    known = {PASSWORD_VARIABLE, *(str(flag.envvar) for flag in FLAGS)}
+    flags = flags | {"warnings": unknown_variables(environment, known)}
     try:
         return settings_from(flags, environment.get(PASSWORD_VARIABLE, "").rstrip("\r\n"))
     except ValueError as error:

@@ -67,6 +67,11 @@ class BadSettings(click.ClickException):
     exit_code = 2
 
 
+def printable(text: str) -> str:
+    """A member's or a user's text, unable to move the terminal's cursor or to forge a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 DURATION = _Parsed("duration", parse_duration)
 SIZE = _Parsed("size", parse_size)
 PATH = _Path()

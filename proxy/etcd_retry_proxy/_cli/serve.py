@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
-from etcd_retry_proxy._cli.flags import FLAGS, PREFIX, read_settings
+from etcd_retry_proxy._cli.flags import FLAGS, read_settings
 from etcd_retry_proxy._cli.params import OneLineErrors
+from etcd_retry_proxy._config.variables import PREFIX
 from etcd_retry_proxy._serve import StartupError, serve
-from etcd_retry_proxy._telemetry import logs
+from etcd_retry_proxy._telemetry.logs import log
 
 
 @click.command(
@@ -19,7 +20,7 @@ from etcd_retry_proxy._telemetry import logs
 def command(**flags: Any) -> None:
     """Run the proxy."""
     settings = read_settings(flags)
-    logs.configure(settings.log_format, settings.log_level)
+    log.configure(settings.log_format, settings.log_level)
     try:
         serve(settings)
     except StartupError as error:

@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import shlex
 import urllib.request
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -10,9 +12,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from etcd_retry_proxy._cli.params import BadSettings, OneLineErrors
+from etcd_retry_proxy._cli.params import BadSettings, OneLineErrors, printable
 from etcd_retry_proxy._config.parsing import parse_metrics_address
 from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN
+from etcd_retry_proxy._config.variables import PREFIX
+
+_STATE = ("ENDPOINT", "STATE", "FOR", "SERVES")
+_FIGURES = ("MEMBER", "VERSION", "READ", "WRITE", "ERRORS", "LAG", "QUOTA")
+_WIDE_COLUMNS = 160
 
 
 @click.command("status", cls=OneLineErrors)
@@ -20,7 +27,7 @@ from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN
     "--metrics-listen",
     default=DEFAULT_METRICS_LISTEN,
     show_default=True,
-    envvar="ETCD_RETRY_PROXY_METRICS_LISTEN",
+    envvar=f"{PREFIX}METRICS_LISTEN",
     metavar="HOST:PORT",
     help="The running proxy's --metrics-listen.",
 )
@@ -45,24 +52,87 @@ def command(metrics_listen: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(status, indent=2))
     else:
-        _print_table(status)
+        _print(status)
     if not ready:
         raise SystemExit(1)
 
 
-def _print_table(status: dict[str, Any]) -> None:
-    console = Console(highlight=False, markup=False)
+def _print(status: dict[str, Any]) -> None:
+    """A proxy of an earlier release gives fewer fields, so the later ones are optional here."""
+    console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
-        console.width = 1000  # One line for each endpoint, for grep.
+        console.width = 10_000  # One line for each endpoint, for grep.
     console.print(
         f"{'ready' if status['ready'] else 'NOT READY'}: cluster {status['cluster_id'] or 'unknown'}, "
         f"leader {status['leader_id'] or 'unknown'}, term {status['term']}, "
         f"{status['held_calls']} calls held, {status['open_streams']} streams open"
     )
+    rows = [_cells(endpoint, status.get("leader_is_slow", False)) for endpoint in status["endpoints"]]
+    if not console.is_terminal or console.width >= _WIDE_COLUMNS:
+        console.print(_table(rows, *_STATE, *_FIGURES, "DETAIL"))
+    else:
+        console.print(_table(rows, *_STATE, "DETAIL"))
+        console.print(_table(rows, "ENDPOINT", *_FIGURES))
+    # Not through the console, whose line breaks would spoil a command that is copied.
+    for note in _notes(status):
+        click.echo(printable(note))
+
+
+def _table(rows: list[dict[str, str]], *columns: str) -> Table:
     table = Table(box=None, pad_edge=False)
-    for column in ("ENDPOINT", "STATE", "MEMBER", "VERSION", "DETAIL"):
-        table.add_column(column, overflow="fold")
-    for row in status["endpoints"]:
-        detail = "leader" if row["is_leader"] else row["detail"]
-        table.add_row(*map(Text, (row["endpoint"], row["state"], row["member_id"], row["version"], detail)))
-    console.print(table)
+    for column in columns:
+        table.add_column(column, overflow="fold", no_wrap=column == "ENDPOINT")
+    for row in rows:
+        table.add_row(*(Text(printable(row[column] or "-")) for column in columns))
+    return table
+
+
+def _cells(endpoint: dict[str, Any], leader_is_slow: bool) -> dict[str, str]:
+    def figure(name: str, template: str, scale: float = 1) -> str:
+        return "" if endpoint.get(name) is None else template.format(endpoint[name] * scale)
+
+    details = [f"alarm {alarm}" for alarm in endpoint.get("alarms", ())]
+    if endpoint["detail"]:
+        details.append(endpoint["detail"])
+    if endpoint["is_leader"]:
+        details.append("slow leader" if leader_is_slow else "leader")
+    return {
+        "ENDPOINT": endpoint["endpoint"],
+        "STATE": endpoint["state"],
+        "FOR": _age(endpoint.get("state_seconds")),
+        "SERVES": ",".join(endpoint.get("serves", ())),
+        "MEMBER": endpoint["member_id"],
+        "VERSION": endpoint["version"],
+        "READ": figure("read_seconds", "{:.1f}ms", 1000),
+        "WRITE": figure("write_seconds", "{:.1f}ms", 1000),
+        "ERRORS": figure("errors", "{}"),
+        "LAG": figure("raft_lag", "{}"),
+        "QUOTA": figure("quota_used_ratio", "{:.0%}"),
+        "DETAIL": "; ".join(details),
+    }
+
+
+def _age(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, length in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def _notes(status: dict[str, Any]) -> Iterator[str]:
+    if status.get("reason"):
+        yield f"reason: {status['reason']}"
+    if status.get("shedding"):
+        yield "warning: the proxy is shedding load; calls have been refused for some seconds on end"
+    for certificate in status.get("certificates", ()):
+        flag, expires = "--" + certificate["role"].replace("_", "-"), certificate["expires"]
+        if certificate["rejected"]:
+            yield f"warning: {flag} not reloaded; keeping the last good one: {certificate['rejected']}"
+        yield f"certificate: {flag} expires {expires}"
+    yield from (f"warning: {warning}" for warning in status.get("warnings", ()))
+    yield from (f"advice: {advice}" for advice in status.get("advice", ()))
+    if settings := status.get("settings"):
+        flags = (f"--{name}" if value == "true" else f"--{name}={value}" for name, value in settings.items())
+        yield f"settings: {shlex.join(flags)}"

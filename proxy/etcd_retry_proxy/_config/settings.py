@@ -64,6 +64,9 @@ class Settings:
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
+    warnings: tuple[str, ...] = ()
+    """Likely mistakes in the environment, which do not stop the proxy."""
+
     def __post_init__(self) -> None:
         self._check_pairs()
         self._check_endpoints()

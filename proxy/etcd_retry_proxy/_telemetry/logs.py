@@ -1,185 +1,77 @@
-"""Structured logs: one line for each change of state, and a summary for each failover."""
+"""The log: an event's name and its fields on one line of stderr, as logfmt or JSON."""
 
-import asyncio
+import atexit
+import io
 import json
 import logging
+import re
 import sys
-import time
-from collections import Counter
 from datetime import UTC, datetime
-from typing import Any, Final
+from typing import Final
 
-import structlog
-from structlog.typing import EventDict, Processor, WrappedLogger
+from etcd_retry_proxy._telemetry.stderr import QueuedOutput
 
-from etcd_retry_proxy._core import records as r
-from etcd_retry_proxy._core.cluster.member import State
-from etcd_retry_proxy._core.retry import outcomes
-
-_REPEAT_SECONDS: Final = 5.0
-_PROBLEM_REPEAT_SECONDS: Final = 86_400.0
-_SUMMARY_DELAY_SECONDS: Final = 2.0
-_MAX_REMEMBERED: Final = 1000
+_DRAIN_SECONDS: Final = 1.0
+_NEEDS_QUOTES: Final = re.compile(r'[ ="]')
 
 
-def configure(log_format: str, level: str) -> None:
-    """Send our own log, and that of the libraries, to stderr."""
-    shared: list[Processor] = [
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="iso", key="time"),
-        structlog.processors.format_exc_info,
-    ]
-    render: list[Processor] = [structlog.processors.JSONRenderer()]
-    if log_format == "text":
-        render = [
-            _escape,
-            structlog.processors.LogfmtRenderer(key_order=["time", "level", "event"], bool_as_flag=False),
-        ]
-    handler = logging.StreamHandler(sys.stderr)
-    formatter = structlog.stdlib.ProcessorFormatter
-    handler.setFormatter(formatter(processors=[formatter.remove_processors_meta, *shared, *render]))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger(__name__).setLevel(level.upper())
-    structlog.configure(
-        processors=[structlog.stdlib.filter_by_level, formatter.wrap_for_formatter],
-        logger_factory=structlog.stdlib.LoggerFactory(),
-    )
-
-
-def _escape(_logger: WrappedLogger, _name: str, event: EventDict) -> EventDict:
-    """Keep a member's or a user's text from moving the terminal's cursor or forging a line."""
-    return {
-        k: json.dumps(v)[1:-1] if isinstance(v, str) and not v.isprintable() else v for k, v in event.items()
-    }
-
-
-log = structlog.get_logger(__name__)
-
-
-class Logs:
+class Log:
     def __init__(self) -> None:
-        self._view: r.ViewChanged | None = None
-        self._leader_id = ""
-        self._last_logged: dict[object, float] = {}
-        self._suppressed: Counter[object] = Counter()
-        self._unwritable_since: float | None = None
-        self._unwritable_seconds = 0.0
-        self._tally: Counter[str] = Counter()
-        """What has happened since the last summary."""
+        self._logger = logging.getLogger("etcd_retry_proxy")
+        self._output: QueuedOutput | None = None
 
-    def call_ended(self, call: r.CallEnded) -> None:
-        failure = call.failure
-        if failure is None:
-            self._tally["absorbed"] += bool(call.trouble)
-        elif failure is not outcomes.CALLER_GAVE_UP and (reason := outcomes.reason_of(failure)) != "answer":
-            self._tally["errors"] += 1
-            # The message is left out: one that we do not know could quote a key.
-            self._limited(
-                "warning", "call failed", method=call.method, reason=reason, origin=failure.origin.value
-            )
+    def configure(self, log_format: str, level: str) -> None:
+        """Take over stderr, for our own log, that of the libraries, and whatever Python itself prints."""
+        self._output = QueuedOutput(2, lambda lines: self.warning("log lines were dropped", lines=lines))
+        atexit.register(self._output.drain, _DRAIN_SECONDS)
+        sys.stderr = io.TextIOWrapper(self._output, "utf-8", "backslashreplace", line_buffering=True)
+        handler = logging.StreamHandler(sys.stderr)
+        handler.setFormatter(_Json() if log_format == "json" else _Logfmt())
+        logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+        logging.captureWarnings(True)
+        self._logger.setLevel(level.upper())
 
-    def record(self, record: r.Record) -> None:
-        match record:
-            case r.Retried():
-                self._tally["retries"] += 1
-                where: dict[str, Any] = {"endpoint": record.endpoint} if record.endpoint else {}
-                self._limited("info", "retrying", method=record.method, reason=record.reason, **where)
-            case r.StreamResumed():
-                self._tally["streams_resumed"] += 1
-                self._limited(
-                    "info",
-                    "stream resumed",
-                    method=record.method,
-                    reason=str(record.reason),
-                    endpoint=record.endpoint,
-                )
-            case r.Shed():
-                self._limited("warning", "hold queue is full; refusing calls", limit=record.limit)
-            case r.Overloaded():
-                self._tally["errors"] += record.calls
-                self._limited("warning", "calls come faster than the proxy can work; refusing some")
-            case r.BudgetExhausted():
-                self._limited("warning", "retry budget is exhausted", method=record.method)
-            case r.WriteDoubted():
-                level = "warning" if record.resolution is r.Resolution.UNRESOLVED else "info"
-                self._limited(
-                    level, "write was in doubt", method=record.method, resolution=record.resolution.value
-                )
-            case r.ReceiptSkipped():
-                self._limited("debug", "write sent without a receipt", reason=str(record.reason))
-            case r.ViewChanged():
-                self._view_changed(record)
-            case r.Restored():
-                log.warning(
-                    "etcd's history was replaced, as by a restore; cancelling watches",
-                    revision=record.revision,
-                    previous_revision=record.lost_revision,
-                )
-            case r.CertificateLoaded():
-                expires = datetime.fromtimestamp(record.expires_at, UTC).isoformat()
-                log.info("certificate loaded", role=record.role, expires=expires)
-            case r.CertificateRejected():
-                log.warning(
-                    "certificate not reloaded; keeping the last good one",
-                    role=record.role,
-                    error=record.error,
-                )
-            case r.Problem():
-                self._limited("warning", record.what, _PROBLEM_REPEAT_SECONDS, detail=record.detail)
+    @property
+    def dropped_lines(self) -> int:
+        return self._output.dropped_lines if self._output else 0
 
-    def _limited(self, level: str, event: str, every: float = _REPEAT_SECONDS, **fields: Any) -> None:
-        key, now = (event, *fields.values()), time.monotonic()
-        if key in self._last_logged and now - self._last_logged[key] < every:
-            self._suppressed[key] += 1
-            return
-        if len(self._last_logged) >= _MAX_REMEMBERED:
-            self._last_logged.clear()
-            self._suppressed.clear()
-        self._last_logged[key] = now
-        if suppressed := self._suppressed.pop(key, 0):
-            fields["suppressed"] = suppressed
-        getattr(log, level)(event, **fields)
+    def at(self, level: int, event: str, /, **fields: object) -> None:
+        self._logger.log(level, event, extra={"fields": fields})
 
-    def _view_changed(self, view: r.ViewChanged) -> None:
-        before, self._view = self._view, view
-        known = {endpoint.endpoint: endpoint for endpoint in before.endpoints} if before else {}
-        for endpoint in view.endpoints:
-            self._endpoint_changed(known.pop(endpoint.endpoint, None), endpoint)
-        for name in known:
-            log.info("endpoint dropped", endpoint=name)
-        if before and view.cluster_id != before.cluster_id:
-            log.info("serving cluster", cluster_id=view.cluster_id)
+    def info(self, event: str, /, **fields: object) -> None:
+        self.at(logging.INFO, event, **fields)
 
-        now = time.monotonic()
-        if not view.writable and self._unwritable_since is None:
-            self._unwritable_since = now
-        elif view.writable and self._unwritable_since is not None:
-            self._unwritable_seconds, self._unwritable_since = now - self._unwritable_since, None
-        if view.leader_id not in ("", self._leader_id):
-            log.info("leader changed" if self._leader_id else "leader found", leader_id=view.leader_id)
-            if self._leader_id:
-                # The calls that the failover touched end a little after it.
-                loop = asyncio.get_running_loop()
-                loop.call_later(_SUMMARY_DELAY_SECONDS, self._summarise, self._leader_id, view.leader_id)
-            self._leader_id = view.leader_id
+    def warning(self, event: str, /, **fields: object) -> None:
+        self.at(logging.WARNING, event, **fields)
 
-    def _endpoint_changed(self, before: r.EndpointView | None, now: r.EndpointView) -> None:
-        fields = {"member_id": now.member_id, "cluster_id": now.cluster_id, "why": now.detail}
-        fields = {"endpoint": now.endpoint, "state": now.state.value} | {k: v for k, v in fields.items() if v}
-        level = "info" if now.state in (State.SERVING, State.LEARNER, State.PROBING) else "warning"
-        if before is not None and before.state is now.state:
-            if before.detail != now.detail:
-                self._limited(level, "endpoint state", 60, **fields)
-        elif now.state is not State.PROBING:
-            getattr(log, level)("endpoint state", **fields)
 
-    def _summarise(self, old_leader_id: str, leader_id: str) -> None:
-        log.info(
-            "failover summary",
-            old_leader_id=old_leader_id,
-            leader_id=leader_id,
-            writes_held_seconds=round(self._unwritable_seconds, 3),
-            **{name: self._tally[name] for name in ("retries", "absorbed", "errors", "streams_resumed")},
-        )
-        self._tally.clear()
-        self._unwritable_seconds = 0
+log: Final = Log()
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps(self.fields(record), default=str)
+
+    def fields(self, record: logging.LogRecord) -> dict[str, object]:
+        fields: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        return fields
+
+
+class _Logfmt(_Json):
+    def format(self, record: logging.LogRecord) -> str:
+        return " ".join(f"{name}={_logfmt(value)}" for name, value in self.fields(record).items())
+
+
+def _logfmt(value: object) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if not text.isprintable():
+        # Escaped, a member's or a user's text can neither move the terminal's cursor nor forge a line.
+        return json.dumps(text)
+    return json.dumps(text, ensure_ascii=False) if _NEEDS_QUOTES.search(text) else text

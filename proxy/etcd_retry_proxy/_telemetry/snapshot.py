@@ -5,19 +5,42 @@ import concurrent.futures
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Final
 
-from etcd_retry_proxy._core.records import Levels, ViewChanged
+from etcd_retry_proxy._core.records import (
+    CertificateLoaded,
+    CertificateRejected,
+    Levels,
+    MemberLevels,
+    Record,
+    ViewChanged,
+)
 
 _BEAT_SECONDS: Final = 0.5
 _STUCK_SECONDS: Final = 5.0
 _SAMPLE_SECONDS: Final = 0.5
 
 
+@dataclass(frozen=True, slots=True)
+class Certificate:
+    expires_at: float
+    """Of the one in use."""
+    rejected: str = ""
+    """Why the files on disk are not in use, if they are not."""
+
+
+def quota_used_ratio(member: MemberLevels) -> float | None:
+    if member.database_bytes is None or member.quota_bytes is None or member.quota_bytes <= 0:
+        return None
+    return member.database_bytes / member.quota_bytes
+
+
 class Snapshot:
     def __init__(self) -> None:
         self.view: ViewChanged | None = None
         self.levels: Levels | None = None
+        self.certificates: dict[str, Certificate] = {}
         self.tasks = 0
         self._beat_at = time.monotonic()
         self._source: tuple[asyncio.AbstractEventLoop, Callable[[], Levels]] | None = None
@@ -26,12 +49,22 @@ class Snapshot:
     def loop_is_stuck(self) -> bool:
         return time.monotonic() - self._beat_at > _STUCK_SECONDS
 
-    async def beat(self, levels: Callable[[], Levels], observe_lag: Callable[[float], None]) -> None:
+    def record(self, record: Record) -> None:
+        match record:
+            case ViewChanged():
+                self.view = record
+            case CertificateLoaded(role, expires_at):
+                self.certificates[role] = Certificate(expires_at)
+            case CertificateRejected(role, error):
+                self.certificates[role] = replace(self.certificates[role], rejected=error)
+
+    async def beat(self, levels: Callable[[], Levels], on_beat: Callable[[float], None]) -> None:
+        """Show that the loop runs. `on_beat` hears how late each beat was."""
         self._source = asyncio.get_running_loop(), levels
         while True:
             self._beat_at = time.monotonic()
             await asyncio.sleep(_BEAT_SECONDS)
-            observe_lag(max(time.monotonic() - self._beat_at - _BEAT_SECONDS, 0))
+            on_beat(max(time.monotonic() - self._beat_at - _BEAT_SECONDS, 0))
 
     def refresh(self) -> None:
         """From another thread: have the loop take a sample. A loop too busy to do so leaves the last one."""

@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable
 
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.records import CallEnded, Levels, Record, ViewChanged
-from etcd_retry_proxy._telemetry.admin import serve_admin
-from etcd_retry_proxy._telemetry.logs import Logs, log
+from etcd_retry_proxy._core.records import CallEnded, Levels, Record
+from etcd_retry_proxy._telemetry.admin import AdminRoutes
+from etcd_retry_proxy._telemetry.events import EventLog
+from etcd_retry_proxy._telemetry.http_server import serve_http
+from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.metrics import Metrics
 from etcd_retry_proxy._telemetry.snapshot import Snapshot
 from etcd_retry_proxy._version import VERSION
@@ -18,24 +20,30 @@ class Telemetry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._snapshot = Snapshot()
-        self._logs = Logs()
+        self._events = EventLog()
         self._metrics = Metrics(self._snapshot)
+        self._count = self._metrics.calls.count
+        for warning in settings.warnings:
+            log.warning("check the environment", detail=warning)
 
     def emit(self, record: Record) -> None:
         if type(record) is CallEnded:
-            self._metrics.call_ended(record)
-            self._logs.call_ended(record)
+            self._count(record)
+            if record.failure is not None or record.trouble or record.held_seconds:
+                self._metrics.troubled_call_ended(record)
+                self._events.troubled_call_ended(record)
             return
-        if type(record) is ViewChanged:
-            self._snapshot.view = record
+        self._snapshot.record(record)
         self._metrics.record(record)
-        self._logs.record(record)
+        self._events.record(record)
 
     def admin_port(self) -> contextlib.AbstractContextManager[None]:
         """Serves the admin routes while it is entered. Raises OSError, with a message for the user."""
         if self._settings.metrics_listen is None:
             return contextlib.nullcontext()
-        return serve_admin(self._settings.metrics_listen, self._snapshot, self._metrics.registry)
+        return serve_http(
+            self._settings.metrics_listen, AdminRoutes(self._settings, self._snapshot, self._metrics.registry)
+        )
 
     async def run(self, levels: Callable[[], Levels]) -> None:
         """Start this once the listeners are up. It says so, and then samples the proxy until cancelled."""
@@ -48,8 +56,8 @@ class Telemetry:
             version=VERSION,
         )
 
-        def sample() -> Levels:
-            self._metrics.catch_up()
-            return levels()
+        def on_beat(lag_seconds: float) -> None:
+            self._metrics.loop_lag.observe(lag_seconds)
+            self._events.levels(levels())
 
-        await self._snapshot.beat(sample, self._metrics.loop_lag.observe)
+        await self._snapshot.beat(levels, on_beat)

@@ -1,0 +1,149 @@
+"""The metrics that are read from the snapshot at each scrape."""
+
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.records import EndpointView, Levels, MemberLevels, ViewChanged
+from etcd_retry_proxy._telemetry.call_counts import PREFIX
+from etcd_retry_proxy._telemetry.logs import log
+from etcd_retry_proxy._telemetry.snapshot import Certificate, Snapshot, quota_used_ratio
+from etcd_retry_proxy._version import VERSION
+
+# A slow member is avoided, but it takes calls whenever no better one can.
+_USABLE: Final = (State.SERVING, State.SLOW)
+_CALLS: Final = ("reads", "writes", "watches")
+_ALARMS: Final = ("NOSPACE", "CORRUPT")
+
+_Series = Iterable[tuple[tuple[str, ...], float | None]]
+
+
+class Gauges(Collector):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self._snapshot
+        yield _gauge("build_info", "The proxy's version.", "version", [((VERSION,), 1)])
+        yield CounterMetricFamily(
+            PREFIX + "log_lines_dropped", "Log lines that stderr did not take in time.", log.dropped_lines
+        )
+        yield from _certificates(snapshot.certificates.copy())
+        levels, view = snapshot.levels, snapshot.view
+        if levels is not None and view is not None:
+            yield from _proxy(levels, view, snapshot.tasks)
+            yield from _endpoints(view.endpoints)
+            yield from _members(levels.members)
+
+
+def _gauge(name: str, text: str, labels: str, series: _Series) -> Metric:
+    """A figure that is not known has no series."""
+    family = GaugeMetricFamily(PREFIX + name, text, labels=labels.split())
+    for label_values, value in series:
+        if value is not None:
+            family.add_metric(label_values, value)
+    return family
+
+
+def _certificates(certificates: dict[str, Certificate]) -> Iterator[Metric]:
+    yield _gauge(
+        "certificate_expiry_timestamp_seconds",
+        "When the certificate in use expires.",
+        "role",
+        (((role,), c.expires_at) for role, c in certificates.items()),
+    )
+    yield _gauge(
+        "certificate_rejected",
+        "1 while the files on disk are not the ones in use.",
+        "role",
+        (((role,), bool(c.rejected)) for role, c in certificates.items()),
+    )
+
+
+def _proxy(levels: Levels, view: ViewChanged, tasks: int) -> Iterator[Metric]:
+    usable = {endpoint.member_id for endpoint in view.endpoints if endpoint.state in _USABLE}
+    for name, text, value in (
+        ("ready", "1 while /readyz answers 200.", not levels.not_ready),
+        ("usable_members", "Distinct members that are serving, slow ones included.", len(usable)),
+        ("leader_is_slow", "1 while the leader slows every write.", view.leader_is_slow),
+        ("advice", "Steps that `status` asks an operator to take.", len(view.advice)),
+        ("shedding", "1 while calls have been refused as overload for some seconds on end.", levels.shedding),
+        ("held_calls", "Calls that wait with no attempt open.", levels.held_calls),
+        ("held_bytes", "Request bytes of the held calls.", levels.held_bytes),
+        ("held_calls_limit", "--max-held-calls.", levels.held_calls_limit),
+        ("held_bytes_limit", "--max-held-bytes.", levels.held_bytes_limit),
+        ("retry_budget_tokens", "Retries that the budget allows now.", levels.retry_budget_tokens),
+        ("receipt_slots", "Receipt keys that this process holds in etcd.", levels.receipt_slots),
+        ("tasks", "Tasks on the event loop.", tasks),
+    ):
+        yield GaugeMetricFamily(PREFIX + name, text, value=value)
+    streams = {"Watch/Watch": 0, "Lease/LeaseKeepAlive": 0} | levels.open_streams
+    yield _gauge(
+        "open_streams",
+        "Client streams that are open.",
+        "method",
+        (((method,), count) for method, count in streams.items()),
+    )
+
+
+def _endpoints(endpoints: tuple[EndpointView, ...]) -> Iterator[Metric]:
+    yield _gauge(
+        "endpoint_state",
+        "1 for the state that an endpoint is in.",
+        "endpoint state",
+        (((e.endpoint, state), e.state is state) for e in endpoints for state in State),
+    )
+    yield _gauge(
+        "endpoint_is_leader",
+        "1 for the leader.",
+        "endpoint",
+        (((e.endpoint,), e.is_leader) for e in endpoints),
+    )
+    yield _gauge(
+        "endpoint_serves",
+        "1 for the endpoint that gets these calls now.",
+        "endpoint calls",
+        (((e.endpoint, calls), calls in e.serves) for e in endpoints for calls in _CALLS),
+    )
+    yield _gauge(
+        "endpoint_alarm",
+        "1 while the member reports this alarm.",
+        "endpoint alarm",
+        (((e.endpoint, alarm), alarm in e.alarms) for e in endpoints for alarm in _ALARMS),
+    )
+
+
+def _members(members: tuple[MemberLevels, ...]) -> Iterator[Metric]:
+    for name, text, values in (
+        ("state_seconds", "How long it has been in its state.", [m.state_seconds for m in members]),
+        (
+            "raft_lag_entries",
+            "Entries that it has applied fewer than the leader.",
+            [m.raft_lag for m in members],
+        ),
+        ("database_bytes", "The size of its database.", [m.database_bytes for m in members]),
+        ("quota_bytes", "The size at which it refuses writes.", [m.quota_bytes for m in members]),
+        ("quota_used_ratio", "The share of its quota that is used.", [quota_used_ratio(m) for m in members]),
+    ):
+        yield _gauge(
+            f"endpoint_{name}", text, "endpoint", zip([(m.endpoint,) for m in members], values, strict=True)
+        )
+    yield _gauge(
+        "endpoint_latency_seconds",
+        "The usual time of a small read, or of a write, over the last few seconds.",
+        "endpoint calls",
+        (
+            ((m.endpoint, calls), seconds)
+            for m in members
+            for calls, seconds in (("reads", m.read_seconds), ("writes", m.write_seconds))
+        ),
+    )
+    errors = CounterMetricFamily(
+        PREFIX + "endpoint_errors", "Attempts that have failed on the endpoint.", labels=["endpoint"]
+    )
+    for member in members:
+        errors.add_metric([member.endpoint], member.errors)
+    yield errors
