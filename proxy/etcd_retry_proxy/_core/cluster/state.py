@@ -18,6 +18,7 @@ from etcd_retry_proxy._core.cluster.member import (
 )
 from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._core.retry.outcomes import LEADER_CHANGED
+from etcd_retry_proxy._core.versions import Version
 
 HANDOVER_SECONDS: Final = 1.0
 """A leader that closes its connections is usually about to hand over, and would drop a follower's forward."""
@@ -61,6 +62,9 @@ class Cluster:
         """When a read last proved a leader."""
         self.overdue_seconds = OVERDUE_SECONDS
         """How long a small call may go unanswered before it counts as overdue."""
+        self.lowest_version: Version = ()
+        """Of the members in the member list, be they up or down. Empty while none is known."""
+        self._versions: dict[int, Version] = {}
         self._started_at = now
         self._gone_at: dict[int, float] = {}
 
@@ -154,6 +158,7 @@ class Cluster:
             self.revision = max(self.revision, member.read_revision)
             self.quorum_at = max(self.quorum_at, member.read_sent_at)
         self._find_leader(serving)
+        self._remember_versions(serving)
 
         sure = [member for member in serving if not member.doubted]
         writer = self._writer(sure, now)
@@ -232,6 +237,15 @@ class Cluster:
         self.leader = next(
             (m for m in current if m.id == m.report.leader_id == self.leader_id and not m.roaming), None
         )
+
+    def _remember_versions(self, serving: list[Member]) -> None:
+        for member in self.members:
+            if member.report.cluster_id == self.identity.cluster_id and member.report.version:
+                self._versions[member.id] = member.report.version
+        if rosters := [member.roster.ids for member in serving if member.roster]:
+            listed = frozenset.union(*rosters)
+            self._versions = {id_: version for id_, version in self._versions.items() if id_ in listed}
+        self.lowest_version = min(self._versions.values(), default=())
 
     def _writer(self, sure: list[Member], now: float) -> Member | None:
         if self.leader is not None:
