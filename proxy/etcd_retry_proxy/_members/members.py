@@ -11,7 +11,7 @@ from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.records import Emit, MemberLevels, Restored
 from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._core.retry.outcomes import WRONG_CLUSTER, Verdict
-from etcd_retry_proxy._core.rpc import RpcError
+from etcd_retry_proxy._core.rpc import Failure, RpcError
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -42,7 +42,7 @@ class Members:
         """The links of a member that a route names, or that is serving."""
         return self._connections[member]
 
-    def answered(self, member: Member, header: pb.Header, seconds: float | None, *, write: bool) -> None:
+    def answered(self, member: Member, header: pb.Header, seconds: float | None, write: bool = False) -> None:
         """A call's reply came from our cluster. `seconds` is None if its time says nothing of the member.
 
         Every healthy call comes through here, so it must stay cheap.
@@ -59,7 +59,7 @@ class Members:
         self.probe_now()
         self.refresh()
 
-    def overdue(self, links: MemberLinks, link: Link, sent_at: float, *, write: bool) -> None:
+    def overdue(self, links: MemberLinks, link: Link, sent_at: float, write: bool = False) -> None:
         """A call or a stream has waited on `link` since `sent_at`. This repeats for as long as it waits."""
 
     def levels(self) -> tuple[MemberLevels, ...]:
@@ -86,7 +86,7 @@ class Members:
         for connection in self._connections.values():
             connection.probe_now()
 
-    def attempt_failed(self, member: Member, verdict: Verdict) -> None:
+    def attempt_failed(self, member: Member, verdict: Verdict, failure: Failure | None = None) -> None:
         self.probe_now()
         if verdict.stale_view:
             was_doubted, member.doubted_at = member.doubted, self._now()

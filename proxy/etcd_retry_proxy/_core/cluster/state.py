@@ -167,6 +167,7 @@ class Cluster:
         self.routes[Route.LEADER] = writer
         self.routes[Route.SURE_LEADER] = writer
         self.routes[Route.FIRST] = self.routes[Route.BACKUP] = next(iter(sure), None)
+        self.routes[Route.SECOND] = next((member for member in sure if member.id != sure[0].id), None)
         self.routes[Route.LOCAL] = writer if serving else next(iter(usable), None)
         self.routes[Route.OLDEST] = min(
             usable, key=lambda m: (m.report.version, m is not self.leader), default=None
