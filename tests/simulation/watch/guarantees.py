@@ -5,6 +5,7 @@ The nine guarantees go by the names in etcd's tests/robustness/validate/watch.go
 Replies     each create and cancel gets one reply, with the ID that etcd would give it
 Fresh       "from now" and progress are never older than what the client had seen when it asked
 Compaction  a watch is cancelled only if revisions that it needs are gone
+Cut         after a failover, a response holds one revision and names it, as if the watch had kept up
 Live        once the faults end, everything arrives
 """
 
@@ -39,6 +40,7 @@ class Watch:
     events: list = field(default_factory=list)
     bookmark: int = 0
     cancelling: bool = False
+    failed_over: bool = False
 
     @property
     def last_event(self):
@@ -101,6 +103,13 @@ class Client:
             if not response.fragment:
                 parts, self._parts = self._parts, []
                 self._events(watch, [event for part in parts for event in part.events])
+                named = {part.header.revision for part in parts}
+                held = {event.kv.mod_revision for part in parts for event in part.events}
+                require(not watch.failed_over or (len(held) == 1 and named == held), "Cut")
+
+    def failed_over(self):
+        for watch in self.watches.values():
+            watch.failed_over = True
 
     def paused(self):
         """The proxy has nothing more to send for now, and its member may fail."""

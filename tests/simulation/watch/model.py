@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 EMPTY_RANGE = "mvcc: watcher range is empty"
+CLUSTER_ID = 0xC1
 BATCH_REVISIONS = 3
 CHANNEL_LENGTH = 6
 
@@ -108,7 +109,8 @@ class Stream:
         self._pending = defaultdict(list)
 
     def _response(self, **fields):
-        return pb.WatchResponse(header=pb.Header(revision=self.member.revision), **fields)
+        header = pb.Header(cluster_id=CLUSTER_ID, revision=self.member.revision)
+        return pb.WatchResponse(header=header, **fields)
 
     def handle(self, raw):
         request, member = pb.WatchRequest.FromString(raw), self.member

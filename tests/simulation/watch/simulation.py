@@ -3,9 +3,10 @@
 import random
 
 from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.streams.watch import WatchState
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.watch.guarantees import Client, require
-from tests.simulation.watch.model import RELEASES, Member, Store, Stream
+from tests.simulation.watch.model import CLUSTER_ID, RELEASES, Member, Store, Stream
 
 KEYS = (b"a", b"b", b"c", b"d")
 UNWATCHED = b"z"
@@ -15,13 +16,13 @@ PHASES, STEPS_PER_PHASE = 8, 60
 
 
 class Simulation:
-    def __init__(self, seed, state_class, releases=None):
+    def __init__(self, seed, releases=None):
         self.rng = rng = random.Random(seed)
         releases = releases or rng.choice([RELEASES[:1], RELEASES[:1], RELEASES[1:], RELEASES])
         self.store = Store()
         self.members = [Member(self.store, rng.choice(releases)) for _ in range(3)]
         self.client = Client(self.store, [member.release for member in self.members])
-        self.state = state_class(Epoch())
+        self.state = WatchState(Epoch())
         self.member, self.stream = self.members[0], None
 
     def run(self):
@@ -162,9 +163,11 @@ class Simulation:
 
     def deliver(self):
         while self.state.to_client:
-            response = pb.WatchResponse.FromString(self.state.to_client.popleft())
-            self.client.received(response, self.member.release)
+            self.to_client(pb.WatchResponse.FromString(self.state.to_client.popleft()))
         self.client.paused()
+
+    def to_client(self, response):
+        self.client.received(response, self.member.release)
 
     # The proxy's driver
 
@@ -174,6 +177,7 @@ class Simulation:
     def fail(self):
         if self.stream:
             self.stream = self.member.stream = None
+            self.client.failed_over()
             self.state.detach()
             self.deliver()
 
@@ -193,12 +197,12 @@ class Simulation:
         if not self.stream:
             self.member = self.rng.choice(self.members)
             self.stream = Stream(self.member, self.rng)
-            self.state.attach(self.member.release.version)
+            self.state.attach(self.member.release.version, CLUSTER_ID)
 
     def quorum_read(self):
         if self.state.wants_fresh_member:
             self.member.apply(self.store.revision)
-            self.state.member_is_fresh()
+            self.state.member_is_fresh(self.member.revision)
 
     def send_request(self):
         if self.stream and self.state.to_member:
@@ -206,5 +210,8 @@ class Simulation:
 
     def take_response(self):
         if self.stream and self.stream.wire:
-            self.state.from_member(self.stream.wire.popleft().SerializeToString())
-            self.deliver()
+            self.from_member(self.stream.wire.popleft())
+
+    def from_member(self, response):
+        self.state.take_response(response.SerializeToString())
+        self.deliver()

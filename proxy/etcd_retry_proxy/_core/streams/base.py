@@ -1,30 +1,46 @@
-"""What the state machines of Watch and LeaseKeepAlive have in common."""
+"""What the message rules of Watch and LeaseKeepAlive have in common."""
 
 from abc import ABC, abstractmethod
 from collections import deque
 
 from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.retry.outcomes import REOPEN
+from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._core.versions import Version
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+
+class WrongCluster(Exception):
+    """The response came from another cluster than the member's own."""
+
+
+class StaleMember(Exception):
+    """The response shows an older revision than a quorum read on this member has already proven."""
+
+
+class ResumeRefused(Exception):
+    """The member refuses a watch that the client already holds, for its token or its rights."""
 
 
 class StreamState(ABC):
-    """One client stream over a series of upstream streams. Messages go in; messages to send queue up.
-
-    A method raises `RpcError` when the client's stream must end with that error.
-    """
+    """One client stream over a series of upstream streams. Messages go in; messages to send queue up."""
 
     def __init__(self) -> None:
         self.to_client: deque[bytes] = deque()
         self.to_member: deque[bytes] = deque()
         self.attached = False
         self.half_closed = False
+        self.refused = False
+        """The member has refused a request for its token or rights, and the client is not told yet."""
+        self._cluster_id = 0
 
-    def attach(self, version: Version) -> None:
-        """A new upstream stream is open, to a member of this version."""
+    def attach(self, version: Version, cluster_id: int = 0) -> None:
+        """A new upstream stream is open, to a member of this version and this cluster."""
         self.attached = True
+        self._cluster_id = cluster_id
 
     def detach(self) -> None:
-        self.attached = False
+        self.attached = self.refused = False
         self.to_member.clear()
 
     @property
@@ -37,29 +53,58 @@ class StreamState(ABC):
         """Whether the client's stream should end cleanly."""
         return False
 
+    @property
+    def admitted(self) -> bool:
+        """Asked after a response: whether the member has judged the token for all that was sent to it."""
+        return True
+
     @abstractmethod
     def from_client(self, request: bytes, seen_revision: int) -> None:
         """Take a request. `seen_revision` is the highest that the proxy has seen from any member."""
 
     @abstractmethod
+    def take_response(self, response: bytes) -> pb.Header:
+        """Take a response, and return its header.
+
+        Raises one of this module's errors if the upstream stream must be left, and passes nothing on.
+        """
+
     def from_member(self, response: bytes) -> int:
-        """Take a response, and return its header's revision."""
+        try:
+            revision = self.take_response(response).revision
+        except ResumeRefused:
+            raise RpcError(REOPEN) from None
+        if self.refused:
+            self.pass_refusal()
+        return revision
+
+    def _check_cluster(self, cluster_id: int) -> None:
+        if cluster_id and self._cluster_id and cluster_id != self._cluster_id:
+            raise WrongCluster
+
+    # Only a watch has a past, acts on time, or is refused without its stream ending.
 
     @property
     def wants_fresh_member(self) -> bool:
-        """Whether it waits for a linearizable read on its member, and then for `member_is_fresh`."""
+        """Whether it waits for a quorum read on its member, and then for `member_is_fresh`."""
         return False
 
-    def member_is_fresh(self) -> None:  # noqa: B027 - only a watch asks.
-        pass
+    def member_is_fresh(self, revision: int = 0) -> None:  # noqa: B027
+        """A quorum read that began after the request arrived has shown the member at this revision."""
+
+    def ask_again(self) -> None:  # noqa: B027
+        """Send the refused request to the same member once more."""
+
+    def pass_refusal(self) -> None:  # noqa: B027
+        """Give the refusal to the client."""
 
     @property
     def impatient(self) -> bool:
         """Whether `tick` should come soon, and not only every few seconds."""
         return False
 
-    def tick(self, seen_revision: int) -> None:  # noqa: B027 - only a watch acts on time.
+    def tick(self, seen_revision: int) -> None:  # noqa: B027
         pass
 
-    def history_changed(self, epoch: Epoch) -> None:  # noqa: B027 - a renewal has no past.
+    def history_changed(self, epoch: Epoch) -> None:  # noqa: B027
         pass

@@ -5,6 +5,7 @@ from typing import Final
 
 from etcd_retry_proxy._core.streams.base import StreamState
 from etcd_retry_proxy._core.versions import Version
+from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _MAX_UNANSWERED: Final = 1024
 _MAX_UNANSWERED_BYTES: Final = 1 << 20
@@ -18,8 +19,8 @@ class KeepAliveState(StreamState):
         self._unanswered: deque[bytes] = deque()
         self._bytes = 0
 
-    def attach(self, version: Version) -> None:
-        super().attach(version)
+    def attach(self, version: Version, cluster_id: int = 0) -> None:
+        super().attach(version, cluster_id)
         self.to_member.extend(self._unanswered)
 
     @property
@@ -36,7 +37,10 @@ class KeepAliveState(StreamState):
         if self.attached:
             self.to_member.append(request)
 
-    def from_member(self, response: bytes) -> int:
+    def take_response(self, response: bytes) -> pb.Header:
+        header = pb.LeaseResponse.FromString(response).header
+        # Another cluster would say that the lease is gone.
+        self._check_cluster(header.cluster_id)
         self._bytes -= len(self._unanswered.popleft())
         self.to_client.append(response)
-        return 0
+        return header

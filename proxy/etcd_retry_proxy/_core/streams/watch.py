@@ -15,15 +15,16 @@ from typing import Final
 
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.state import Epoch
-from etcd_retry_proxy._core.retry.outcomes import REOPEN
-from etcd_retry_proxy._core.rpc import RpcError
-from etcd_retry_proxy._core.streams.base import StreamState
+from etcd_retry_proxy._core.streams.base import ResumeRefused, StaleMember, StreamState
+from etcd_retry_proxy._core.streams.catch_up import by_revision
 from etcd_retry_proxy._core.streams.progress import Progress
+from etcd_retry_proxy._core.streams.tokens import is_about_rights
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _NO_WATCH: Final = -1
 _MAX_QUEUED: Final = 8
 _DUPLICATE_ID: Final = "mvcc: duplicate watch ID provided on the WatchStream"
+_parse_response: Final = pb.WatchResponse.FromString
 _ASK_PROGRESS: Final = pb.WatchRequest(progress=pb.WatchProgressRequest()).SerializeToString()
 
 
@@ -37,6 +38,7 @@ class _Watch:
     upstream_id: int | None = None
     upstream_start: int = 0
     cancelling: bool = False
+    resumed: bool = False
 
 
 class WatchState(StreamState):
@@ -52,7 +54,12 @@ class WatchState(StreamState):
         """The client's create or cancel, until it has its reply."""
         self._request_sent = False
         self._fresh = False
+        self._fresh_revision = 0
+        self._refusal: pb.WatchResponse | None = None
+        self._revision = 0
+        """The highest revision that a header has shown."""
         self._header = pb.Header()
+        """For the replies that are worded here."""
         self._progress = Progress()
         self._promised = 0
         """The highest manual progress that the client has had."""
@@ -64,8 +71,8 @@ class WatchState(StreamState):
 
     # The upstream stream
 
-    def attach(self, version: versions.Version) -> None:
-        super().attach(version)
+    def attach(self, version: versions.Version, cluster_id: int = 0) -> None:
+        super().attach(version, cluster_id)
         self._version = version
         for watch in self._watches.values():
             self._create_upstream(
@@ -81,6 +88,7 @@ class WatchState(StreamState):
         self._fragments.clear()
         self._progress.upstream_lost()
         self._request_sent = self._fresh = False
+        self._refusal = None
         for watch in self._watches.values():
             watch.upstream_id = None
         self._advance()
@@ -89,7 +97,7 @@ class WatchState(StreamState):
         """After a restore the clients' revisions mean nothing. "Compacted" is what makes them list again."""
         self._epoch, self._promised = epoch, 0
         self._progress.forgive()
-        self._header.revision = epoch.first_revision
+        self._revision = epoch.first_revision
         for watch in list(self._watches.values()):
             self._end_as_compacted(watch, epoch.first_revision)
         self.detach()
@@ -118,11 +126,25 @@ class WatchState(StreamState):
         if self._request is None or self._fresh or not self.attached or not self._request.HasField("create"):
             return False
         start = self._request.create.start_revision
-        return start == 0 or self._may_be_lost(start, self._header.revision)
+        return start == 0 or self._may_be_lost(start, self._revision)
 
-    def member_is_fresh(self) -> None:
-        self._fresh = True
+    def member_is_fresh(self, revision: int = 0) -> None:
+        self._fresh, self._fresh_revision = True, revision
         self._advance()
+
+    @property
+    def admitted(self) -> bool:
+        return not self._creating and not self.refused and not self.wants_fresh_member
+
+    def ask_again(self) -> None:
+        self._refusal, self.refused, self._request_sent = None, False, False
+        self._advance()
+
+    def pass_refusal(self) -> None:
+        assert self._refusal is not None
+        self._send(self._refusal)
+        self._refusal, self.refused = None, False
+        self._request_done()
 
     def _advance(self) -> None:
         """Act on the client's request, once every watch is live upstream."""
@@ -143,7 +165,7 @@ class WatchState(StreamState):
         # etcd does not answer the cancel of an ID that it does not know.
         if self._watches.pop(watch_id, None) or watch_id in self._compacted:
             self._compacted.discard(watch_id)
-            self._send(pb.WatchResponse(header=self._header, watch_id=watch_id, canceled=True))
+            self._send(self._cancellation(watch_id))
         self._request_done()
 
     def _request_done(self) -> None:
@@ -164,44 +186,61 @@ class WatchState(StreamState):
 
     # The member's responses
 
-    def from_member(self, response: bytes) -> int:
-        parsed = pb.WatchResponse.FromString(response)
+    def take_response(self, response: bytes) -> pb.Header:
+        parsed = _parse_response(response)
         header = parsed.header
+        if header.cluster_id != self._cluster_id:
+            self._check_cluster(header.cluster_id)
         revision = header.revision
-        if revision >= self._header.revision:
+        if revision > self._revision:
+            self._revision = revision
+        if events := parsed.events:
+            if (watch := self._by_upstream_id.get(parsed.watch_id)) is None:
+                return header
+            # Nearly every response is one new event, which passes as it came.
+            if len(events) == 1 and not (parsed.fragment or self._fragments):
+                last = events[0].kv.mod_revision
+                if last == revision and last > watch.delivered:
+                    watch.delivered = last
+                    self._pass_on(watch, parsed, response)
+                    return header
+            self._events(watch, parsed, response)
+            return header
+        if parsed.created:
             # A copy, since a reference would keep the whole response in memory.
             self._header.CopyFrom(header)
-        if parsed.created:
             self._created(self._creating.popleft(), parsed)
         elif (watch := self._by_upstream_id.get(parsed.watch_id)) is None:
             if parsed.watch_id == _NO_WATCH and not parsed.canceled:
                 self._stream_progress(revision, response)
         elif parsed.canceled:
             self._cancelled(watch, parsed)
-        elif parsed.fragment or parsed.events:
-            self._events(watch, parsed, response)
         elif revision >= max(watch.delivered, self._promised):
             watch.delivered = revision
             self._send(parsed, watch)
         if self._request is not None:
             self._advance()
-        return revision
+        return header
 
     def _created(self, watch: _Watch, response: pb.WatchResponse) -> None:
         resumed = watch.id is not None
         if response.canceled:
             if resumed:
-                # Its token has expired or lost its rights. The client can log in again; we cannot.
-                raise RpcError(REOPEN)
+                raise ResumeRefused
             if response.watch_id != _NO_WATCH:
                 response.watch_id = watch.request.watch_id
-            self._send(response)
-            self._request_done()
+            self._refusal, self.refused = response, True
+            if not is_about_rights(response.cancel_reason):
+                self.pass_refusal()
             return
+        if not resumed and self._fresh and response.header.revision < self._fresh_revision:
+            # The read and the stream reached different servers, or this one has lost revisions.
+            raise StaleMember
         self._progress.watch_created(response.header.revision)
         watch.upstream_id = response.watch_id
         self._by_upstream_id[response.watch_id] = watch
         if resumed:
+            watch.resumed = True
             if not self._creating and self._progress.owed is not None:
                 self._ask_progress()
             return
@@ -258,7 +297,13 @@ class WatchState(StreamState):
         self._drop_upstream(watch)
         del self._watches[watch.id]
         self._compacted.add(watch.id)
-        self._send(pb.WatchResponse(header=self._header, canceled=True, compact_revision=revision), watch)
+        self._send(self._cancellation(watch.id, compacted_at=revision))
+
+    def _cancellation(self, watch_id: int, compacted_at: int = 0) -> pb.WatchResponse:
+        self._header.revision = self._revision
+        return pb.WatchResponse(
+            header=self._header, watch_id=watch_id, canceled=True, compact_revision=compacted_at
+        )
 
     def _events(self, watch: _Watch, response: pb.WatchResponse, raw: bytes) -> None:
         # A fragment can end inside a revision, so nothing leaves until the last one is here.
@@ -266,18 +311,28 @@ class WatchState(StreamState):
         if response.fragment:
             return
         parts, self._fragments = self._fragments, []
-        delivered = watch.delivered
+        delivered, news = watch.delivered, []
         for part, part_raw in parts:
             events = part.events
-            count = len(events)
-            if not count or (last := events[-1].kv.mod_revision) <= delivered:
+            if (last := events[-1].kv.mod_revision) <= delivered:
                 continue
             watch.delivered = last
-            if (count == 1 or events[0].kv.mod_revision > delivered) and part.watch_id == watch.id:
-                self.to_client.append(part_raw)
-            else:
+            repeats = events[0].kv.mod_revision <= delivered
+            if repeats:
                 del events[: sum(event.kv.mod_revision <= delivered for event in events)]
-                self._send(part, watch)
+            news.append((part, None if repeats else part_raw))
+        if watch.resumed:
+            for piece in by_revision([part for part, _ in news]):
+                self._send(piece, watch)
+        else:
+            for part, unchanged in news:
+                self._pass_on(watch, part, unchanged)
+
+    def _pass_on(self, watch: _Watch, response: pb.WatchResponse, raw: bytes | None) -> None:
+        if raw is not None and watch.upstream_id == watch.id:
+            self.to_client.append(raw)
+        else:
+            self._send(response, watch)
 
     # Progress
 

@@ -1,0 +1,403 @@
+"""When a Watch or LeaseKeepAlive stream attaches to a member, moves, backs off and gives up.
+
+                  a member is usable
+       WAITING  ---------------------->  ATTACHED  <------>  REFUSED
+        |   ^   <----------------------   |         a create is refused for its token,
+        |   |    failure, unfit member,   |         and the other members are asked
+        |   |    new leader, restore      |
+        |   +-------- SHUT_OUT <----------+  the whole stream is refused for its token
+        v
+      ENDED     from every state: cancel, deadline, no leader, or an error that is etcd's answer
+
+Events come in as method calls. Out go `actions`, the messages that `state` queues, and `wake_at`.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Final
+
+from google.protobuf.message import DecodeError
+
+from etcd_retry_proxy._core.cluster.member import Member, State
+from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.metadata import HAS_LEADER
+from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.retry.limits import backoff_seconds
+from etcd_retry_proxy._core.retry.methods import Route, Safety
+from etcd_retry_proxy._core.retry.outcomes import Verdict
+from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
+from etcd_retry_proxy._core.streams.base import ResumeRefused, StaleMember, StreamState, WrongCluster
+from etcd_retry_proxy._core.streams.tokens import TokenSearch
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+_TICK_SECONDS: Final = 3.0
+_FIRST_IMPATIENT_SECONDS: Final = 0.01
+_PAUSE_SECONDS: Final = 1.0
+"""A tick this late means that the process was not running."""
+_DEADLINE_SLACK_SECONDS: Final = 0.05
+"""Lets the caller's own timer fire first, so that it sees what a direct stream would show it."""
+_TOKEN_CHECK_SECONDS: Final = 2.0
+_QUICK_FAILURES: Final = 5
+
+# Requests are read ahead so that those which arrive together can share a quorum read.
+_MAX_UNREAD: Final = 512
+_MAX_UNREAD_BYTES: Final = 64 << 10
+
+_NOT_OUR_HISTORY: Final = frozenset((State.DIVERGED, State.FOREIGN, State.SPLIT))
+_UNREADABLE: Final = Failure(
+    Code.INTERNAL, "grpc: error unmarshalling request", Origin.PROXY, reason="answer"
+)
+WRONG_CLUSTER: Final = replace(outcomes.CONNECTION_LOST, reason="wrong_cluster", stale_view=True)
+
+
+class Phase(Enum):
+    WAITING = auto()
+    ATTACHED = auto()
+    REFUSED = auto()
+    SHUT_OUT = auto()
+    ENDED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    """Open an upstream stream."""
+
+    member: Member
+    why_moved: str
+    """Empty for the first one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    """Cancel the upstream stream, and any read that this stream waits for."""
+
+
+@dataclass(frozen=True, slots=True)
+class AwaitRead:
+    """Call `member_is_fresh` once a quorum read that began after this arrival has passed on the member."""
+
+    arrival: int
+
+
+@dataclass(frozen=True, slots=True)
+class CheckToken:
+    """Make a quorum read with the caller's metadata, and call `token_checked`."""
+
+    member: Member
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class ReportFailure:
+    member: Member
+    verdict: Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class ReportStale:
+    member: Member
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    failure: Failure | None
+
+
+Action = Open | Close | AwaitRead | CheckToken | ReportFailure | ReportStale | End
+
+
+def pause_after(failures: int, chance: float) -> float:
+    return backoff_seconds(failures, failover=failures < _QUICK_FAILURES, chance=chance)
+
+
+class Lifecycle:
+    """One client stream. It reads `cluster` and never writes it."""
+
+    def __init__(
+        self,
+        state: StreamState,
+        cluster: Cluster,
+        route: Route,
+        caller: Caller,
+        *,
+        retry_window: float,
+        chance: Callable[[], float],
+        now: float,
+    ) -> None:
+        self.state = state
+        self.phase = Phase.WAITING
+        self.actions: deque[Action] = deque()
+        self._cluster, self._route, self._chance = cluster, route, chance
+        self._epoch = cluster.epoch
+        self._deadline = math.inf if caller.deadline is None else caller.deadline + _DEADLINE_SLACK_SECONDS
+        self._window = (HAS_LEADER in caller.metadata and retry_window) or math.inf
+        """How long the stream may go without a leader."""
+
+        self._member: Member | None = None
+        self._routed_to: Member | None = None
+        """Where the route led when the stream attached. It attaches elsewhere only for its token."""
+        self._why_moved = ""
+        self._failures = 0
+        self._not_before = -math.inf
+        self._give_up_at = now + self._window
+
+        self._unread: deque[tuple[bytes, int]] = deque()
+        self._unread_bytes = 0
+        self._half_closed = False
+        self._arrival = 0
+        """That of the latest request that `state` has taken."""
+        self._awaits_read = False
+
+        self._search: TokenSearch | None = None
+        self._if_shut_out = outcomes.REOPEN
+        self._accepts_token: Member | None = None
+        """The member that a search found. If it refuses too, that is the answer."""
+
+        self._awake_since = now
+        self._tick_seconds = _TICK_SECONDS
+        self._tick_at = now + _TICK_SECONDS
+        self._attach(now)
+
+    @property
+    def wake_at(self) -> float:
+        """When to call `timer_fired`."""
+        at = min(self._tick_at, self._deadline)
+        if self.phase is Phase.WAITING:
+            return min(at, self._give_up_at if self._not_before == -math.inf else self._not_before)
+        return at
+
+    @property
+    def reads_client(self) -> bool:
+        return len(self._unread) < _MAX_UNREAD and self._unread_bytes < _MAX_UNREAD_BYTES
+
+    # The client
+
+    def from_client(self, request: bytes, arrival: int, now: float) -> None:
+        self._unread.append((request, arrival))
+        self._unread_bytes += len(request)
+        self.go_on(now)
+
+    def client_half_closed(self, now: float) -> None:
+        self._half_closed = True
+        self.go_on(now)
+
+    def end(self, failure: Failure | None) -> None:
+        if self.phase is not Phase.ENDED:
+            self._detach("")
+            self.phase = Phase.ENDED
+            self._unread.clear()
+            self.actions.append(End(failure))
+
+    def go_on(self, now: float) -> None:
+        """Take the client's requests while there is room. Call it when `state.to_member` has shrunk."""
+        state, unread = self.state, self._unread
+        while unread and state.accepting:
+            request, self._arrival = unread.popleft()
+            self._unread_bytes -= len(request)
+            try:
+                state.from_client(request, self._cluster.revision)
+            except DecodeError:
+                self.end(_UNREADABLE)
+                return
+            if state.impatient:
+                self._tick_in(_FIRST_IMPATIENT_SECONDS, now)
+        if self._half_closed and not unread:
+            state.half_closed = True
+            if state.finished:
+                self.end(None)
+        if not self._awaits_read and state.wants_fresh_member:
+            self._awaits_read = True
+            self.actions.append(AwaitRead(self._arrival))
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    # The member
+
+    def from_member(self, response: bytes, now: float) -> pb.Header | None:
+        """Returns the response's header, if it is one to learn from."""
+        member, state = self._member, self.state
+        assert member is not None
+        if member.state in _NOT_OUR_HISTORY:
+            self._move(member.state, now)
+            return None
+        try:
+            header = state.take_response(response)
+        except WrongCluster:
+            self._back_off(WRONG_CLUSTER.reason, ReportFailure(member, WRONG_CLUSTER), now)
+            return None
+        except StaleMember:
+            self._back_off("stale", ReportStale(member), now)
+            return None
+        except ResumeRefused:
+            # The client can log in again; we cannot.
+            self._shut_out(member, outcomes.REOPEN, now)
+            return None
+        self._failures = 0
+        if state.refused and self.phase is Phase.ATTACHED:
+            self._refused(member, now)
+        if self._accepts_token is not None and state.admitted:
+            self._accepts_token = None
+        if self._unread or self._half_closed:
+            self.go_on(now)
+        return header
+
+    def upstream_ended(self, failure: Failure | None, now: float) -> None:
+        member = self._member
+        assert member is not None
+        if failure is None:
+            self._back_off("stream_ended", None, now)
+        elif failure.message in outcomes.TOKEN_ERRORS:
+            self._shut_out(member, outcomes.REOPEN if self._why_moved else failure, now)
+        elif (verdict := outcomes.verdict_of(failure, Safety.REPEATABLE)).passes:
+            self._back_off(verdict.reason, ReportFailure(member, verdict), now)
+        else:
+            self.end(failure)
+
+    def member_is_fresh(self, revision: int, now: float) -> None:
+        if self._awaits_read:
+            self._awaits_read = False
+            self.state.member_is_fresh(revision)
+            self.go_on(now)
+
+    # The cluster, and time
+
+    def cluster_changed(self, now: float) -> None:
+        member, cluster = self._member, self._cluster
+        if self.phase is Phase.ENDED:
+            return
+        if cluster.epoch is not self._epoch:
+            self._epoch = cluster.epoch
+            self._wait("restore", now)
+            self.state.history_changed(cluster.epoch)
+        elif member is not None and (reason := self._reason_to_leave(member)):
+            self._wait(reason, now)
+        if self.phase is Phase.WAITING:
+            self._attach(now)
+
+    def _reason_to_leave(self, member: Member) -> str:
+        if member.left or member.state in _NOT_OUR_HISTORY:
+            return member.state
+        routed = self._cluster.routes[self._route]
+        if routed is member:
+            self._routed_to = member
+        elif routed is not None:
+            if member.state is State.SLOW and routed.state is State.SERVING:
+                return member.state
+            if self._route is Route.LEADER and routed is not self._routed_to:
+                # A follower's forward to a dead leader would hold a renewal for 7 s.
+                return "leader_changed"
+        return ""
+
+    def timer_fired(self, now: float, *, has_leader: bool) -> None:
+        if now >= self._deadline:
+            self.end(outcomes.DEADLINE_PASSED)
+        elif now >= self._tick_at:
+            self._tick(now, has_leader=has_leader)
+        self.cluster_changed(now)
+
+    def _tick(self, now: float, *, has_leader: bool) -> None:
+        if now - self._tick_at > _PAUSE_SECONDS:
+            # No probe could have found a leader meanwhile.
+            self._awake_since, self._give_up_at = now, now + self._window
+        if now - self._awake_since >= self._window and not has_leader:
+            self.end(outcomes.NO_MEMBER)
+            return
+        self.state.tick(self._cluster.revision)
+        soon = min(2 * self._tick_seconds, _TICK_SECONDS)
+        self._tick_in(soon if self.state.impatient else _TICK_SECONDS, now)
+
+    def _tick_in(self, seconds: float, now: float) -> None:
+        self._tick_seconds, self._tick_at = seconds, now + seconds
+
+    # Attaching and leaving
+
+    def _attach(self, now: float) -> None:
+        """From WAITING: attach if the pause is over and a member is usable, or else give up in time."""
+        if now >= self._not_before:
+            self._not_before = -math.inf
+            self._routed_to = self._cluster.routes[self._route]
+            if self._accepts_token is not None and self._accepts_token.state is not State.SERVING:
+                self._accepts_token = None
+            if member := self._accepts_token or self._routed_to:
+                self.phase, self._member = Phase.ATTACHED, member
+                self.actions.append(Open(member, self._why_moved))
+                self.state.attach(member.report.version, member.report.cluster_id)
+                if self.state.impatient:
+                    self._tick_in(_FIRST_IMPATIENT_SECONDS, now)
+        if self.phase is Phase.WAITING and now >= self._give_up_at:
+            self.end(outcomes.NO_MEMBER)
+        else:
+            self.go_on(now)
+
+    def _detach(self, reason: str) -> None:
+        """Leave the upstream stream at once, even while the client is not reading."""
+        if self.phase is not Phase.WAITING:
+            self.actions.append(Close())
+        if self._member is not None:
+            self._why_moved = reason
+            self.state.detach()
+        self._member = self._search = None
+        self._awaits_read = False
+
+    def _wait(self, reason: str, now: float) -> None:
+        if self.phase is not Phase.WAITING:
+            self._detach(reason)
+            self.phase, self._give_up_at = Phase.WAITING, now + self._window
+
+    def _move(self, reason: str, now: float) -> None:
+        self._wait(reason, now)
+        self._attach(now)
+
+    def _back_off(self, reason: str, report: Action | None, now: float) -> None:
+        self._wait(reason, now)
+        self._failures += 1
+        self._not_before = now + pause_after(self._failures, self._chance())
+        self._accepts_token = None
+        if report is not None:
+            self.actions.append(report)
+        self.go_on(now)
+
+    # A refused token
+
+    def _refused(self, member: Member, now: float) -> None:
+        if member is self._accepts_token:
+            self.state.pass_refusal()
+        else:
+            self.phase, self._search = Phase.REFUSED, TokenSearch(member, self._cluster.serving)
+            self._ask_next(now)
+
+    def _shut_out(self, member: Member, failure: Failure, now: float) -> None:
+        if member is self._accepts_token:
+            self.end(failure)
+            return
+        self._detach("token_refused")
+        self.phase, self._search = Phase.SHUT_OUT, TokenSearch(member, self._cluster.serving)
+        self._if_shut_out = failure
+        self._ask_next(now)
+
+    def _ask_next(self, now: float) -> None:
+        assert self._search is not None
+        if member := self._search.asking:
+            self.actions.append(CheckToken(member, _TOKEN_CHECK_SECONDS))
+        elif self.phase is Phase.SHUT_OUT:
+            self.end(self._if_shut_out)
+        else:
+            self.phase, self._search = Phase.ATTACHED, None
+            self.state.pass_refusal()
+            self.go_on(now)
+
+    def token_checked(self, failure: Failure | None, now: float) -> None:
+        assert self._search is not None
+        self._accepts_token = self._search.accepted_by(failure)
+        if self._accepts_token is None:
+            self._ask_next(now)
+        elif self._accepts_token is self._member:
+            self.phase, self._search = Phase.ATTACHED, None
+            self.state.ask_again()
+        else:
+            self._move("token_refused", now)
