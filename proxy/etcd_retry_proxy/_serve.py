@@ -14,8 +14,11 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._memory import keep_tidy
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.telemetry import Telemetry
+from etcd_retry_proxy._transport import grpcio
+from etcd_retry_proxy._transport.certificate_trial import CertificateTrial
 from etcd_retry_proxy._transport.certificates import CertificateFiles
 from etcd_retry_proxy._transport.listener import Listener
+from etcd_retry_proxy._transport.pem_files import PemFiles
 from etcd_retry_proxy._transport.upstream import dial
 from etcd_retry_proxy._waiting import first_of
 
@@ -47,14 +50,8 @@ async def _serve(settings: Settings) -> None:
 
     with contextlib.ExitStack() as stack:
         try:
-            to_etcd = CertificateFiles(("cacert", "cert"), settings.cacert, settings.cert, settings.key, emit)
-            to_clients = CertificateFiles(
-                ("trusted_ca_file", "cert_file"),
-                settings.trusted_ca_file,
-                settings.cert_file,
-                settings.key_file,
-                emit,
-            )
+            to_etcd = CertificateFiles(PemFiles.of(settings, "cacert", "cert"), emit)
+            to_clients = CertificateFiles(PemFiles.of(settings, "trusted_ca_file", "cert_file"), emit)
             proxy = Proxy(settings, lambda address: dial(address, to_etcd.pem), emit, random.Random())
             stack.enter_context(telemetry.admin_port())
             listener = Listener(proxy, settings, lambda: to_clients.pem)
@@ -69,7 +66,9 @@ async def _serve(settings: Settings) -> None:
                     proxy.run(),
                     telemetry.run(proxy.levels),
                     keep_tidy(),
-                    to_etcd.watch(),
+                    to_etcd.watch(
+                        CertificateTrial(telemetry.endpoints, lambda a, pem: grpcio.dial(a, pem, settings))
+                    ),
                     to_clients.watch(),
                 )
             ]

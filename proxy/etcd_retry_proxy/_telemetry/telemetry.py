@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.address import Address, parse_endpoint
 from etcd_retry_proxy._core.records import CallEnded, Levels, Record
 from etcd_retry_proxy._telemetry.admin import AdminRoutes
 from etcd_retry_proxy._telemetry.events import EventLog
@@ -36,6 +37,11 @@ class Telemetry:
         self._snapshot.record(record)
         self._metrics.record(record)
         self._events.record(record)
+
+    def endpoints(self) -> list[Address]:
+        """The endpoints as last reported, which includes those that were discovered."""
+        view = self._snapshot.view
+        return [parse_endpoint(endpoint.endpoint) for endpoint in view.endpoints] if view else []
 
     def admin_port(self) -> contextlib.AbstractContextManager[None]:
         """Serves the admin routes while it is entered. Raises OSError, with a message for the user."""

@@ -1,13 +1,40 @@
-"""TLS files that are read again when they change."""
+"""TLS files that are read again when they change, and used once they have proved good."""
 
 import asyncio
-from pathlib import Path
+import functools
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Final
 
-from etcd_retry_proxy._core.records import CertificateLoaded, CertificateRejected, Emit
+from etcd_retry_proxy._core.records import CertificateLoaded, CertificateRejected, Emit, Problem
 from etcd_retry_proxy._ports import Pem
+from etcd_retry_proxy._transport.pem_files import Material, PemFiles
 
 _POLL_SECONDS: Final = 1.0
+
+Trial = Callable[[Pem, Pem], Awaitable[str]]
+"""Given what is in use and what would replace it, says why not to, or nothing."""
+
+
+class _Role:
+    def __init__(self, files: PemFiles) -> None:
+        self.files = files
+        # Parsing an RSA key takes tens of milliseconds, and the same content comes at every poll.
+        self._parse = functools.lru_cache(maxsize=1)(self._parse_or_say_why)
+        self.in_use = self.on_disk()
+        self.rejected = ""
+
+    def on_disk(self) -> Material:
+        parsed = self._parse(*self.files.read())
+        if isinstance(parsed, str):
+            raise ValueError(parsed)
+        return parsed
+
+    def _parse_or_say_why(self, certificates: bytes, key: bytes | None) -> Material | str:
+        try:
+            return self.files.parse(certificates, key)
+        except ValueError as error:
+            return str(error)
 
 
 class CertificateFiles:
@@ -16,78 +43,60 @@ class CertificateFiles:
     Open connections keep the certificates that they began with; new ones use `pem`.
     """
 
-    def __init__(
-        self, roles: tuple[str, str], ca: Path | None, cert: Path | None, key: Path | None, emit: Emit
-    ) -> None:
-        """`roles` names the flags of the CA bundle and the certificate.
-
-        Raises ValueError if a file is bad.
-        """
+    def __init__(self, files: Sequence[PemFiles], emit: Emit) -> None:
+        """Raises ValueError if a file is bad. One that is only out of date is used, for want of a better."""
         self.pem = Pem()
         self._emit = emit
-        ca_role, cert_role = roles
-        self._files = {
-            role: paths
-            for role, paths in ((ca_role, ca and (ca,)), (cert_role, cert and key and (cert, key)))
-            if paths
-        }
-        self._seen: dict[str, object] = {}
-        for role in self._files:
-            if error := self._reload(role):
-                raise ValueError(f"--{role.replace('_', '-')}: {error}")
+        self._roles = [_Role(each) for each in files]
+        for role in self._roles:
+            self._use(role, role.in_use)
+            if why := role.files.out_of_date(role.in_use, time.time()):
+                emit(Problem("certificate is out of date", why))
 
-    async def watch(self) -> None:
-        while self._files:
+    async def watch(self, trial: Trial | None = None) -> None:
+        """Files that were turned down are judged again at each poll: the clock or etcd may have changed."""
+        while self._roles:
             await asyncio.sleep(_POLL_SECONDS)
-            for role in self._files:
-                if error := self._reload(role):
-                    self._emit(CertificateRejected(role, error))
+            changes = {role: material for role in self._roles if (material := self._change_of(role))}
+            # A new CA and a pair that it signed may only work together. Failing that, either may work alone.
+            if len(changes) > 1 and not await self._take(changes, trial):
+                continue
+            for role, material in changes.items():
+                if why := await self._take({role: material}, trial):
+                    self._reject(role, f"{role.files.name}: {why}")
 
-    def _reload(self, role: str) -> str | None:
-        """Take the files if they have changed, or say, once, why not."""
-        paths = self._files[role]
-        content: list[bytes] | str
+    def _change_of(self, role: _Role) -> Material | None:
         try:
-            content = [path.read_bytes() for path in paths]
-        except OSError as error:
-            content = f"{error.filename}: {error.strerror}"
-        if content == self._seen.get(role):
+            material = role.on_disk()
+        except ValueError as error:
+            self._reject(role, str(error))
             return None
-        self._seen[role] = content
-        if isinstance(content, str):
-            return content
-        try:
-            expires_at = _check(*content)
-        except (ValueError, TypeError) as error:
-            return f"{' and '.join(map(str, paths))}: {error}"
-        if len(content) == 1:
-            self.pem = Pem(content[0], self.pem.cert, self.pem.key)
+        if material == role.in_use:
+            if role.rejected:
+                self._use(role, material)
+        elif why := role.files.out_of_date(material, time.time()):
+            self._reject(role, why)
         else:
-            self.pem = Pem(self.pem.ca, *content)
-        self._emit(CertificateLoaded(role, expires_at))
+            return material
         return None
 
+    async def _take(self, changes: dict[_Role, Material], trial: Trial | None) -> str:
+        """Use the changes, or say why not."""
+        pem = self.pem
+        for material in changes.values():
+            pem = material.put_in(pem)
+        if trial and (why := await trial(self.pem, pem)):
+            return why
+        for role, material in changes.items():
+            self._use(role, material)
+        return ""
 
-def _check(certificates: bytes, key: bytes | None = None) -> float:
-    """When the pair, or the whole of a CA bundle, expires."""
-    # Imported here because it costs 10 MB, which a proxy without TLS need not carry.
-    from cryptography import x509
-    from cryptography.hazmat.primitives.serialization import load_pem_private_key
+    def _use(self, role: _Role, material: Material) -> None:
+        role.in_use, role.rejected = material, ""
+        self.pem = material.put_in(self.pem)
+        self._emit(CertificateLoaded(role.files.role, material.expires_at))
 
-    try:
-        chain = x509.load_pem_x509_certificates(certificates)
-    except ValueError:
-        raise ValueError("no valid PEM certificate") from None
-    if certificates.count(b"-----BEGIN") != certificates.count(b"-----END"):
-        raise ValueError("the last certificate is cut short")
-    expiries = [certificate.not_valid_after_utc.timestamp() for certificate in chain]
-    if key is None:
-        # During a rotation the bundle holds the outgoing CA as well.
-        return max(expiries)
-    try:
-        public_key = load_pem_private_key(key, None).public_key()
-    except ValueError:
-        raise ValueError("no valid PEM private key") from None
-    if public_key != chain[0].public_key():
-        raise ValueError("the key does not belong to the certificate")
-    return min(expiries)
+    def _reject(self, role: _Role, why: str) -> None:
+        if why != role.rejected:
+            role.rejected = why
+            self._emit(CertificateRejected(role.files.role, why))

@@ -12,7 +12,8 @@ from grpc.aio import AioRpcError
 
 from etcd_retry_proxy._lab.member import Tls
 from etcd_retry_proxy._ports import Pem
-from tests.support import Authority, Etcd
+from tests.etcd.security.commands import status
+from tests.support import Authority, Etcd, reaches
 from tests.support.certs import Identity
 from tests.support.running import eventually
 
@@ -192,3 +193,54 @@ async def test_a_half_written_pair_is_logged_and_the_last_good_one_kept(
     await loaded(proxy, renewed)
     relay.reset()
     assert await is_served(proxy, caller)
+
+
+async def test_a_renewal_that_etcd_would_not_take_is_kept_out_until_it_would(
+    tmp_path, authority, make_cluster, make_relay, make_proxy, connect
+):
+    cluster = await make_cluster(1, tls=authority.cluster_tls())
+    root = await connect(cluster.members[0], tls=authority.issue("root").pem)
+    await root.add_user("proxy", "unused", {"/registry/": "readwrite"})
+    await root.enable_auth(cluster)
+    at_proxy, good = SymlinkSwap(tmp_path / "proxy"), authority.issue("proxy")
+    at_proxy.install(good, authority)
+    relay = await make_relay(cluster)
+    proxy = await make_proxy(relay, *at_proxy.files.client_flags, listen="unix")
+    client = await connect(proxy)
+    stranger = Authority(tmp_path, "stranger")
+    renamed = authority.issue("renamed", lifetime=datetime.timedelta(days=90))
+
+    for identity, trusted, role, cause in (
+        (authority.issue("proxy", lifetime=datetime.timedelta(hours=-1)), authority, "cert", "expired at"),
+        (stranger.issue("proxy"), authority, "cert", "where the old one works"),
+        (good, stranger, "cacert", "ca.crt': it fails on"),
+        (renamed, authority, "cert", "denies its common name"),
+    ):
+        at_proxy.install(identity, trusted)
+
+        await eventually(lambda cause=cause: cause in proxy.logs())
+        assert cause in await status(proxy)
+        await reaches(proxy, "certificate_rejected", 1)
+        assert await proxy.metric("certificate_rejected", role=role) == 1
+        assert await proxy.metric("certificate_expiry_timestamp_seconds", role="cert") == expiry(good)
+        relay.reset()
+        await client.get("/registry/key")
+
+    await root.add_user("renamed", "unused", {"/registry/": "readwrite"})
+    await reaches(proxy, "certificate_expiry_timestamp_seconds", expiry(renamed), role="cert")
+    assert "not reloaded" not in await status(proxy)
+
+
+async def test_a_proxy_that_started_with_an_expired_certificate_says_so_and_takes_its_renewal(
+    tmp_path, authority, make_cluster, make_proxy
+):
+    cluster = await make_cluster(1, tls=authority.cluster_tls())
+    at_proxy = InPlace(tmp_path / "proxy")
+    at_proxy.install(authority.issue("proxy", lifetime=datetime.timedelta(hours=-1)), authority)
+    proxy = await make_proxy(cluster, *at_proxy.files.client_flags, listen="unix", ready=False)
+    await reaches(proxy, "endpoint_state", 1, state="down")
+    assert f"--cert '{at_proxy.files.cert}' expired at" in proxy.logs()
+
+    at_proxy.install(authority.issue("proxy"), authority)
+
+    await proxy.wait_ready()

@@ -1,0 +1,111 @@
+"""Reading a CA bundle, or a certificate and its key, and saying what is wrong with one."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._ports import Pem
+
+_KEY_OF = {"cert": "key", "cert_file": "key_file"}
+
+
+@dataclass(frozen=True, slots=True)
+class Material:
+    """Content that parses."""
+
+    certificates: bytes
+    key: bytes | None
+    valid_from: float
+    valid_until: float
+    """Of a pair's own certificate, or of any CA in a bundle, which holds two during a rotation."""
+    expires_at: float
+    """As `valid_until`, but a pair's intermediate certificates count too."""
+
+    def put_in(self, pem: Pem) -> Pem:
+        if self.key is None:
+            return replace(pem, ca=self.certificates)
+        return replace(pem, cert=self.certificates, key=self.key)
+
+
+@dataclass(frozen=True, slots=True)
+class PemFiles:
+    """Every error is a ValueError that names the flag and the file at fault."""
+
+    role: str
+    """The setting that names the certificates."""
+    certificates: Path
+    key: Path | None
+
+    @classmethod
+    def of(cls, settings: Settings, *roles: str) -> list[Self]:
+        """Those of the roles that are set."""
+        return [
+            cls(role, path, getattr(settings, _KEY_OF[role]) if role in _KEY_OF else None)
+            for role in roles
+            if (path := getattr(settings, role))
+        ]
+
+    def read(self) -> tuple[bytes, bytes | None]:
+        return _read(self.name, self.certificates), _read(self._key_name, self.key) if self.key else None
+
+    def parse(self, certificates: bytes, key: bytes | None) -> Material:
+        # Imported here because it costs 10 MB, which a proxy without TLS need not carry.
+        from cryptography import x509
+        from cryptography.exceptions import UnsupportedAlgorithm
+        from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+        try:
+            chain = x509.load_pem_x509_certificates(certificates)
+        except (ValueError, x509.InvalidVersion):
+            hint = "; it holds a key" if b"PRIVATE KEY-----" in certificates else ""
+            raise ValueError(f"{self.name} holds no valid PEM certificate{hint}") from None
+        if certificates.count(b"-----BEGIN") != certificates.count(b"-----END"):
+            raise ValueError(f"{self.name} is cut short in its last certificate")
+        starts = [certificate.not_valid_before_utc.timestamp() for certificate in chain]
+        ends = [certificate.not_valid_after_utc.timestamp() for certificate in chain]
+        if key is None:
+            return Material(certificates, None, min(starts), max(ends), max(ends))
+        try:
+            matches = load_pem_private_key(key, None).public_key() == chain[0].public_key()
+        except TypeError:
+            raise ValueError(f"{self._key_name} needs a passphrase; give a key that has none") from None
+        except (ValueError, UnsupportedAlgorithm):
+            raise ValueError(f"{self._key_name} holds no valid PEM private key") from None
+        if not matches:
+            raise ValueError(f"{self._key_name} is not the key of {self.name}")
+        return Material(certificates, key, starts[0], ends[0], min(ends))
+
+    def out_of_date(self, material: Material, now: float) -> str:
+        """Why nobody would accept it now, or nothing."""
+        if now > material.valid_until:
+            return f"{self.name} expired at {_time(material.valid_until)}; renew it"
+        if now < material.valid_from:
+            return f"{self.name} is not valid before {_time(material.valid_from)}; check this machine's clock"
+        return ""
+
+    @property
+    def name(self) -> str:
+        return _name(self.role, self.certificates)
+
+    @property
+    def _key_name(self) -> str:
+        return _name(_KEY_OF[self.role], self.key)
+
+
+def _name(setting: str, path: Path | None) -> str:
+    return f"--{setting.replace('_', '-')} '{path}'"
+
+
+def _read(name: str, path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except PermissionError:
+        raise ValueError(f"{name} cannot be read by this user; run as its owner, or grant access") from None
+    except OSError as error:
+        raise ValueError(f"{name} cannot be read: {error.strerror}") from None
+
+
+def _time(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
