@@ -7,7 +7,7 @@ import click
 
 from etcd_retry_proxy._version import VERSION
 
-_COMMANDS = ("serve", "status", "kubeadm-patches", "demo", "drill")
+_COMMANDS = ("serve", "check", "status", "kubeadm-patches", "demo", "drill")
 
 
 class _Commands(click.Group):

@@ -1,9 +1,7 @@
 """`etcd-retry-proxy status`."""
 
-import http.client
 import json
 import shlex
-import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from etcd_retry_proxy._check.running import fetch_status
 from etcd_retry_proxy._cli.params import BadSettings, OneLineErrors, printable
 from etcd_retry_proxy._config.parsing import parse_metrics_address
 from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN
@@ -41,19 +40,15 @@ def command(metrics_listen: str, as_json: bool) -> None:
         address = parse_metrics_address(metrics_listen)
     except ValueError as error:
         raise BadSettings(str(error)) from None
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(f"{address}/status", timeout=5) as response:
-            status = json.load(response)
-        ready = status["ready"]
-    except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
-        cause = getattr(error, "reason", error)
-        raise click.ClickException(f"no proxy's status at '{address.authority}': {cause}") from None
+        status = fetch_status(address)
+    except OSError as error:
+        raise click.ClickException(printable(str(error))) from None
     if as_json:
         click.echo(json.dumps(status, indent=2))
     else:
         _print(status)
-    if not ready:
+    if not status["ready"]:
         raise SystemExit(1)
 
 
@@ -129,7 +124,7 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
     for certificate in status.get("certificates", ()):
         flag, expires = "--" + certificate["role"].replace("_", "-"), certificate["expires"]
         if certificate["rejected"]:
-            yield f"warning: {flag} not reloaded; keeping the last good one: {certificate['rejected']}"
+            yield f"warning: certificate not reloaded; keeping the last good one: {certificate['rejected']}"
         yield f"certificate: {flag} expires {expires}"
     yield from (f"warning: {warning}" for warning in status.get("warnings", ()))
     yield from (f"advice: {advice}" for advice in status.get("advice", ()))

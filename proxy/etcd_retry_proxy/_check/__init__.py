@@ -1,0 +1,1 @@
+"""Tries a proxy's settings against the real world, and changes nothing. `serve` does not import it."""
