@@ -16,7 +16,10 @@ def check_readable(file: Path, user: User) -> None:
     try:
         status = file.stat()
     except OSError as error:
-        raise DeployError(f"cannot find {file}: {error.strerror}; run this on the node itself") from error
+        raise DeployError(
+            f"cannot find {file}: {error.strerror}; run this on the node itself, "
+            "and if you run it from the image, mount that folder"
+        ) from error
     if not stat.S_ISREG(status.st_mode):
         raise DeployError(f"{file} is not a file")
     if not _may(user, file, stat.S_IROTH):

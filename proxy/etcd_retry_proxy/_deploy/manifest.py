@@ -42,21 +42,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        try:
-            pod = yaml.safe_load(path.read_bytes())
-        except OSError as error:
-            raise DeployError(f"cannot read {path}: {error.strerror}") from error
-        except yaml.YAMLError as error:
-            raise DeployError(f"{path} is not YAML: {' '.join(str(error).split())}") from error
-        match pod:
-            case {
-                "kind": "Pod",
-                "metadata": {},
-                "spec": {"containers": [{"name": name, "command": [*_]}, *_]},
-            }:
-                if name == APISERVER:
-                    return cls(_without_sidecar(pod))
-        raise DeployError(f"{path} is not kubeadm's static pod for {APISERVER}")
+        return cls(_without_sidecar(read_pod(path)))
 
     @property
     def container(self) -> Object:
@@ -80,8 +66,8 @@ class Manifest:
         )
 
     def flags(self, *names: str) -> list[str]:
-        """These flags, as they are written."""
-        return [word for word in self.container["command"] if _flag_name(word) in names]
+        """These flags as they are written, in the order of `names`."""
+        return [word for name in names for word in self.container["command"] if _flag_name(word) == name]
 
     def value(self, name: str) -> str:
         """A flag of which the last one counts; empty if there is none."""
@@ -115,6 +101,30 @@ class Manifest:
         raise DeployError(f"{APISERVER} reads {path}, but none of its hostPath volumes holds that")
 
 
+def read_documents(path: Path) -> list[Any]:
+    try:
+        return [document for document in yaml.safe_load_all(path.read_bytes()) if document is not None]
+    except OSError as error:
+        raise DeployError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.YAMLError as error:
+        raise DeployError(f"{path} is not YAML: {' '.join(str(error).split())}") from error
+
+
+def read_pod(path: Path) -> Object:
+    """The static pod as it stands."""
+    match read_documents(path):
+        case [
+            {"kind": "Pod", "metadata": {}, "spec": {"containers": [{"command": [*_]} as first, *_]}} as pod
+        ]:
+            if first.get("name") == APISERVER:
+                return dict(pod)
+    raise DeployError(f"{path} is not kubeadm's static pod for {APISERVER}")
+
+
+def sidecars_of(pod: Object) -> list[Object]:
+    return [one for one in pod["spec"].get("initContainers") or () if one["name"].startswith(NAME)]
+
+
 def _flag_name(word: object) -> str:
     return str(word).partition("=")[0]
 
@@ -124,7 +134,7 @@ def _without_sidecar(patched: Object) -> Object:
     spec, apiserver = pod["spec"], pod["spec"]["containers"][0]
     annotation = (pod["metadata"].get("annotations") or {}).pop(REPLACED_FLAGS, None)
     if annotation is None:
-        if any(container["name"].startswith(NAME) for container in spec.get("initContainers") or ()):
+        if sidecars_of(pod):
             raise DeployError(
                 f"the manifest has the sidecar but no {REPLACED_FLAGS} annotation, so etcd's own address is "
                 "lost; have kubeadm write the manifest without the patches first"

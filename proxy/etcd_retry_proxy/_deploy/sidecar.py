@@ -23,6 +23,7 @@ from etcd_retry_proxy._deploy.manifest import (
 _SOCKET_FOLDER: Final = f"/run/{NAME}"
 _SOCKET_VOLUME: Final = f"{NAME}-socket"
 _LOOPBACK: Final = "127.0.0.1"
+_KUBEADM_CLIENT_NAME: Final = "kube-apiserver-etcd-client"
 _FIRST_PORT: Final = 23790
 # Each proxy has a listener and a metrics port, so the next one's are two further on.
 _PORT_STEP: Final = 2
@@ -40,7 +41,10 @@ class Options:
     metrics: Address
     cpu: str
     memory: str
+    cluster_id: str | None
     serve_flags: tuple[str, ...]
+    before_init: bool
+    """kubeadm has yet to make the certificates, so those that are missing are taken on trust."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,7 +62,7 @@ def plan(manifest: Manifest, options: Options) -> Change:
         raise DeployError("native sidecars need Kubernetes 1.29 or later; use the systemd unit in deploy/")
 
     files = _files(manifest, options)
-    volumes, mounts = _file_mounts(files.values(), manifest.user, options.mount_folders)
+    volumes, mounts = _file_mounts(files.values(), manifest.user, options)
     flags = [f"{flag}={file}" for flag, file in files.items()]
     apiserver_mounts = []
     if not options.mtls:
@@ -66,7 +70,7 @@ def plan(manifest: Manifest, options: Options) -> Change:
         volumes.append({"name": _SOCKET_VOLUME, "emptyDir": {"medium": "Memory"}})
         mounts.append({"name": _SOCKET_VOLUME, "mountPath": _SOCKET_FOLDER})
         apiserver_mounts.append({"name": _SOCKET_VOLUME, "mountPath": _SOCKET_FOLDER, "readOnly": True})
-    elif name := certificates.common_name(files["--cert"]):
+    elif name := _client_name(files["--cert"], manifest):
         flags.append(f"--allowed-cn={name}")
 
     main, overrides = _clusters(manifest)
@@ -77,8 +81,13 @@ def plan(manifest: Manifest, options: Options) -> Change:
             continue
         proxy = _Proxy(len(urls), options, manifest.user)
         urls[frozenset(members)] = proxy.url
-        endpoints = members if sidecars else _with_other_members(members, manifest, options)
-        sidecars.append(proxy.container(endpoints, flags, mounts))
+        if sidecars:
+            sidecars.append(proxy.container(members, flags, mounts))
+        else:
+            # The other members and the ID are those of the main cluster alone.
+            pin = [] if options.cluster_id is None else [f"--cluster-id={options.cluster_id.strip()}"]
+            endpoints = _with_other_members(members, manifest, options)
+            sidecars.append(proxy.container(endpoints, [*flags, *pin], mounts))
         volumes.append(proxy.state_volume())
 
     new_flags = [f"{SERVERS}={urls[frozenset(main)]}"]
@@ -204,11 +213,9 @@ def _members(flag: str, urls: Iterable[str], manifest: Manifest) -> list[Address
 def _with_other_members(members: list[Address], manifest: Manifest, options: Options) -> list[Address]:
     if not options.other_members:
         return members
-    # Stacked etcd is listed already, on loopback. Listed twice, it would have two votes on the cluster's ID.
-    this_node = manifest.value("--advertise-address")
-    listed = {dataclasses.replace(member, host=this_node) for member in members if member.is_local}
-    others = _members("--endpoints", options.other_members, manifest)
-    return [*members, *(member for member in others if member not in members and member not in listed)]
+    # A stacked node's own member is then listed twice, which the proxy counts once. Leaving out its address
+    # would make the list wrong for every other node.
+    return list(dict.fromkeys([*members, *_members("--endpoints", options.other_members, manifest)]))
 
 
 def _files(manifest: Manifest, options: Options) -> dict[str, Path]:
@@ -221,24 +228,42 @@ def _files(manifest: Manifest, options: Options) -> dict[str, Path]:
         if files.keys() != sources.keys():
             raise DeployError(f"--mtls needs {CA_FILE}, {CERT_FILE} and {KEY_FILE} in the manifest")
         stacked = files["--cacert"].with_name("server.crt"), files["--cacert"].with_name("server.key")
-        if options.serving_pair is None and not stacked[0].exists():
+        to_be_made = options.before_init and _is_stacked(manifest)
+        if options.serving_pair is None and not to_be_made and not stacked[0].exists():
             raise DeployError(
                 f"there is no {stacked[0]} to serve with; pass --cert-file and --key-file, "
                 f"valid for {_LOOPBACK} and signed by {files['--cacert']}"
             )
         files["--cert-file"], files["--key-file"] = options.serving_pair or stacked
         files["--trusted-ca-file"] = files["--cacert"]
-        certificates.check_serves(files["--cert-file"], _LOOPBACK)
-    for file in files.values():
+    for flag, file in files.items():
+        if options.before_init and not file.exists():
+            continue
         certificates.check_readable(file, manifest.user)
+        if flag == "--cert-file":
+            certificates.check_serves(file, _LOOPBACK)
     return files
 
 
-def _file_mounts(files: Iterable[Path], user: User, folders: bool) -> tuple[list[Object], list[Object]]:
+def _is_stacked(manifest: Manifest) -> bool:
+    return all(member.is_local for member in _clusters(manifest)[0])
+
+
+def _client_name(certificate: Path, manifest: Manifest) -> str | None:
+    if not certificate.exists() and _is_stacked(manifest):
+        return _KUBEADM_CLIENT_NAME
+    return certificates.common_name(certificate)
+
+
+def _file_mounts(files: Iterable[Path], user: User, options: Options) -> tuple[list[Object], list[Object]]:
     # kubeadm keeps the CA keys and sa.key beside these files, so by default each is mounted alone. Such a
     # mount follows the inode, which `kubeadm certs renew` keeps: it writes in place.
     paths = list(dict.fromkeys(files))
-    if folders:
+    if folders := options.mount_folders:
+        if missing := [path for path in paths if not path.exists()]:
+            raise DeployError(
+                f"--mount-folders must see what lies beside {missing[0]}, which is not there yet"
+            )
         paths = certificates.folders_to_mount(paths, user)
     volumes: list[Object] = []
     mounts: list[Object] = []

@@ -1,15 +1,18 @@
 """A control-plane node's files, written by the real kubeadm into a temporary folder."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import yaml
 from click.testing import CliRunner
 
 from etcd_retry_proxy._cli import main
+from etcd_retry_proxy._deploy import ports
 from tools import toolchain
 
 IMAGE = "example.test/etcd-retry-proxy:1"
@@ -83,9 +86,11 @@ class Node:
             Path(output, self.manifest.name).replace(self.manifest)
         return yaml.safe_load(self.manifest.read_text())
 
-    def run_command(self, *flags):
+    def run_command(self, *flags, try_ports=False):
+        """Unless `try_ports`, it does not matter what else listens on this machine."""
         words = [f"--manifest={self.manifest}", f"--output={self.patches}", f"--image={IMAGE}", *flags]
-        return CliRunner().invoke(main, ["kubeadm-patches", *map(str, words)], catch_exceptions=False)
+        with contextlib.nullcontext() if try_ports else mock.patch.object(ports, "check_free"):
+            return CliRunner().invoke(main, ["kubeadm-patches", *map(str, words)], catch_exceptions=False)
 
     def write_patches(self, *flags):
         result = self.run_command(*flags)

@@ -1,13 +1,16 @@
-"""What the real kubeadm makes of the patches. test_static_pod.py runs the result."""
+"""What the real kubeadm makes of the patches. test_running_pod.py runs the result."""
 
 import os
 import re
 import shutil
+import socket
+import stat
 from pathlib import Path
 
 import pytest
 import yaml
 
+from etcd_retry_proxy._cli.flags import settings_of
 from etcd_retry_proxy._cli.kubeadm_patches import command
 from tests.kubernetes.deploy.node import (
     IMAGE,
@@ -53,8 +56,8 @@ def use_external_etcd(node, endpoints=EXTERNAL):
     return folder
 
 
-def refusal(node, *flags):
-    result = node.run_command(*flags)
+def refusal(node, *flags, **options):
+    result = node.run_command(*flags, **options)
     assert result.exit_code != 0
     assert not node.patches.exists()
     return result.stderr.splitlines()[-1]
@@ -117,9 +120,9 @@ def test_options_reach_the_sidecar(node):
     assert proxy["command"][-4:] == ["--exactly-once", "--log-format", "json", "--max-held-bytes=64MiB"]
     assert proxy["livenessProbe"]["httpGet"] == {"host": "127.0.0.1", "port": 9100, "path": "/livez"}
     assert proxy["resources"]["requests"]["memory"] == "1Gi"
-    # This node's member comes first, and only once.
+    # This node's member comes first, and its address stays for the other nodes.
     assert flag_values(proxy, "--endpoints") == [
-        "https://127.0.0.1:2379,https://192.0.2.2:2379,https://192.0.2.3:2379"
+        "https://127.0.0.1:2379,https://192.0.2.1:2379,https://192.0.2.2:2379,https://192.0.2.3:2379"
     ]
 
 
@@ -194,10 +197,10 @@ def test_each_overridden_cluster_gets_a_proxy_of_its_own(node):
     pod = node.install()
 
     first, second = pod["spec"]["initContainers"]
-    [socket] = flag_values(second, "--listen")
+    [listener] = flag_values(second, "--listen")
     assert etcd_flags(pod) == [
         f"--etcd-servers={SOCKET}",
-        f"--etcd-servers-overrides=/events#{socket},coordination.k8s.io/leases#{socket},/pods#{SOCKET}",
+        f"--etcd-servers-overrides=/events#{listener},coordination.k8s.io/leases#{listener},/pods#{SOCKET}",
     ]
     assert flag_values(second, "--endpoints") == [",".join(EVENTS)]
     for flag in ("--listen", "--metrics-listen", "--state-dir"):
@@ -216,6 +219,148 @@ def test_a_patched_manifest_gives_the_same_patches_and_can_be_reverted(node, fla
     for pod in (stock, reverted):
         apiserver(pod)["command"].sort()
     assert reverted == stock
+
+
+def test_reverting_in_place_keeps_the_mode_and_leaves_no_other_file(node):
+    node.install()
+    printed = node.run_command("--revert").stdout
+
+    for mode in (0o640, 0o600):
+        node.write_manifest(patched=True)
+        node.manifest.chmod(mode)
+        assert node.run_command("--revert", "--in-place").exit_code == 0
+        assert node.manifest.read_text() == printed
+        assert stat.S_IMODE(node.manifest.stat().st_mode) == mode
+    assert list(node.manifest.parent.iterdir()) == [node.manifest]
+    assert "has no sidecar" in node.run_command("--revert", "--in-place").stdout
+
+
+def test_the_first_releases_patches_still_apply_run_upgrade_and_revert(node):
+    stock = node.write_manifest()
+    fresh = node.write_patches()
+    shutil.rmtree(node.patches)
+    node.patches.mkdir()
+    for file in (Path(__file__).parent / "released").iterdir():
+        (node.patches / file.name).write_text(file.read_text().replace("/etc/kubernetes/pki", str(node.pki)))
+
+    pod = node.write_manifest(patched=True)
+
+    assert etcd_flags(pod) == [f"--etcd-servers={SOCKET}"]
+    assert settings_of(sidecar(pod)["command"][2:], {}).exactly_once
+    # The old files are replaced, and none is left beside the new ones.
+    assert node.write_patches() == fresh
+    reverted = yaml.safe_load(node.run_command("--revert").stdout)
+    for one in (stock, reverted):
+        apiserver(one)["command"].sort()
+    assert reverted == stock
+
+
+def test_every_node_writes_the_same_patches(node):
+    flags = ("--endpoints=192.0.2.1,192.0.2.2,192.0.2.3",)
+    node.write_manifest()
+    first = node.write_patches(*flags)
+    node.manifest.write_text(node.manifest.read_text().replace(NODE_IP, "192.0.2.2"))
+
+    assert node.write_patches(*flags) == first
+    assert "fit only the node" in node.run_command("--metrics-listen=192.0.2.2:23791").stderr
+
+
+@pytest.mark.parametrize("layout", ["stacked", "advertised", "external", "extra flags"])
+def test_patches_from_kubeadms_configuration_are_those_from_its_manifest(node, layout):
+    match layout:
+        case "advertised":
+            node.cluster["etcd"] = {"local": extra_args(advertise_client_urls=EXTERNAL[0])}
+        case "external":
+            use_external_etcd(node)
+        case "extra flags":
+            volume = {"name": "etcd-ca", "hostPath": str(node.pki / "etcd"), "mountPath": "/inside"}
+            flags = extra_args(etcd_cafile="/inside/ca.crt", etcd_servers_overrides=f"/events#{EVENTS[0]}")
+            node.cluster["apiServer"] = {**flags, "extraVolumes": [volume]}
+    node.write_manifest()
+    expected = node.write_patches()
+    node.manifest.unlink()
+
+    assert node.write_patches(f"--kubeadm-config={node.folder}/kubeadm.yaml") == expected
+
+
+@pytest.mark.parametrize("flags", [(), ("--mtls",)], ids=["socket", "mtls"])
+def test_patches_need_no_file_of_the_node_before_init(node, flags):
+    node.write_manifest()
+    expected = node.write_patches(*flags)
+    node.manifest.unlink()
+    shutil.rmtree(node.pki)
+
+    assert node.write_patches(f"--kubeadm-config={node.folder}/kubeadm.yaml", *flags) == expected
+    assert node.write_patches("--before-init", *flags) == {
+        name: text.replace(str(node.pki), "/etc/kubernetes/pki") for name, text in expected.items()
+    }
+
+
+def test_a_configuration_that_is_not_kubeadms_is_refused(node):
+    config = node.folder / "config.yaml"
+    for text, cause in {
+        "kind: JoinConfiguration": "holds no ClusterConfiguration",
+        "kind: ClusterConfiguration\netcd: {external: {caFile: /ca.crt}}": "the wrong shape",
+        "kind: ClusterConfiguration\napiServer: {extraArgs: [audit]}": "the wrong shape",
+        "kind: ClusterConfiguration\nkubernetesVersion: 1.28.3": "1.29 or later",
+        "kind: [": "is not YAML",
+    }.items():
+        config.write_text(text)
+        assert cause in refusal(node, f"--kubeadm-config={config}"), text
+
+
+@pytest.mark.parametrize(
+    "flags", [("--cluster-id= CDF8 ",), ("--", "--cluster-id=CDF8"), ("--", "--cluster-id", "CDF8")]
+)
+def test_the_cluster_id_pins_the_main_cluster_only(node, flags):
+    node.cluster["apiServer"] = extra_args(etcd_servers_overrides=f"/events#{EVENTS[0]}")
+    sidecars = node.install(*flags)["spec"]["initContainers"]
+
+    assert [settings_of(one["command"][2:], {}).cluster_id for one in sidecars] == [0xCDF8, None]
+
+
+def test_whatever_serve_would_refuse_is_refused(node):
+    node.write_manifest()
+
+    for flags, cause in {
+        ("--endpoints=http://192.0.2.2:2379",): "is plaintext, but --cacert",
+        ("--mtls", "--endpoints=127.0.0.1:23790"): "would call itself",
+        ("--cluster-id=main",): "is not a cluster ID",
+        ("--", "--receipt-prefix=/registry/"): "would mix receipts with data",
+        ("--", "--transport=grpcio", "--tls-min-version=TLS1.3"): "cannot honour",
+    }.items():
+        assert cause in refusal(node, *flags), flags
+    shutil.copy(node.pki / "apiserver.key", node.pki / "apiserver-etcd-client.key")
+    assert "does not belong to" in refusal(node)
+
+
+def test_ports_that_a_sidecar_would_not_get_are_refused(node):
+    node.cluster["apiServer"] = extra_args(etcd_servers_overrides=f"/events#{EVENTS[0]}")
+    node.write_manifest()
+
+    for flags, cause in {
+        (
+            "--mtls",
+            "--metrics-listen=0.0.0.0:23792",
+        ): "needed by both --metrics-listen of etcd-retry-proxy and",
+        ("--metrics-listen=0.0.0.0:6443",): "needed by both kube-apiserver and",
+        (
+            "--metrics-listen=0.0.0.0:10255",
+        ): "kube-controller-manager and --metrics-listen of etcd-retry-proxy-2",
+        ("--metrics-listen=0.0.0.0:65535",): "outside 1 to 65535",
+        ("--metrics-listen=0.0.0.0:80",): "no capabilities",
+    }.items():
+        assert cause in refusal(node, *flags), flags
+
+
+def test_a_port_in_use_is_refused_unless_the_running_sidecar_has_it(node):
+    node.write_manifest()
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        flag = f"--metrics-listen=127.0.0.1:{other.getsockname()[1]}"
+        assert "another program has that port" in refusal(node, flag, try_ports=True)
+
+        node.install(flag)
+        assert node.run_command(flag, try_ports=True).exit_code == 0
 
 
 def test_sidecar_runs_as_the_user_of_a_rootless_apiserver(node):
@@ -282,7 +427,8 @@ def test_flags_that_would_break_the_pod_are_refused(node):
         ("--endpoints=192.0.2.2 192.0.2.3",): "is not a host and a port",
         ("--cert-file=server.crt",): "pass both",
         (f"--output={node.manifest.parent}",): "takes every file for a pod",
-        (f"--manifest={node.folder}/missing.yaml",): "No such file",
+        (f"--manifest={node.folder}/missing.yaml",): "pass --before-init",
+        ("--in-place",): "only used with --revert",
         (f"--manifest={node.pki}/ca.crt",): "is not kubeadm's static pod",
         ("--", "--retry-window=10"): "is not a duration",
         ("--", "--listen=http://127.0.0.1:1"): "After --, the patches take",
