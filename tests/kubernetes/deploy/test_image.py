@@ -6,10 +6,11 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
+
+from etcd_retry_proxy._version import VERSION
 
 REPOSITORY = Path(__file__).parents[3]
 _OUR_PATHS = re.compile(r"(?<![\w/])(/opt/|/src\b)")
@@ -88,9 +89,8 @@ def image(tmp_path_factory):
 
 def test_the_last_stage_alone_runs_the_commands_that_a_node_needs(image):
     entrypoint = json.loads(image.config["ENTRYPOINT"])
-    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
 
-    assert version in image.run([*entrypoint, "--version"])
+    assert VERSION in image.run([*entrypoint, "--version"])
     assert "--endpoints" in image.run([*entrypoint, *json.loads(image.config["CMD"]), "--help"])
     for command in ("status", "kubeadm-patches"):
         assert "--metrics-listen" in image.run([*entrypoint, command, "--help"])
