@@ -5,7 +5,8 @@ DURATION ?= 30m
 export ETCD_VERSION
 
 BIN := .venv/bin
-PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/etcd_retry_proxy/_wire/etcd.proto
+PROTOS := etcd_retry_proxy/_wire/etcd etcd_retry_proxy/_gateway/api
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(PROTOS:%=protos/%.proto)
 
 .PHONY: check test bench soak test-matrix lint tools demo protos
 
@@ -37,8 +38,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@out=$$(mktemp -d) && trap 'rm -r "$$out"' EXIT && $(PROTOC) --python_out="$$out" --pyi_out="$$out" && \
-	for file in etcd_pb2.py etcd_pb2.pyi; do \
-		cmp "$$out/etcd_retry_proxy/_wire/$$file" proxy/etcd_retry_proxy/_wire/$$file \
+	for file in $(PROTOS:%=%_pb2.py) $(PROTOS:%=%_pb2.pyi); do \
+		cmp "$$out/$$file" proxy/$$file \
 			|| { echo "$$file is out of date; run 'make protos'"; exit 1; }; \
 	done
 

@@ -1,0 +1,155 @@
+"""The routes under /v3/: a JSON request becomes a gRPC call, and its replies become JSON."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Final
+
+from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.retry.methods import Shape
+from etcd_retry_proxy._core.rpc import Caller, Code, Failure, RpcError
+from etcd_retry_proxy._gateway import calls
+from etcd_retry_proxy._gateway.answers import Answer, BadHttp, refusal
+from etcd_retry_proxy._gateway.decoding import ObjectFinder, decode
+from etcd_retry_proxy._gateway.encoding import PIECE_BYTES, encode
+from etcd_retry_proxy._gateway.exchange import Exchange, too_large
+from etcd_retry_proxy._gateway.routes import ROUTES, Route
+from etcd_retry_proxy._ports import Service
+
+PREFIXES: Final = ("/v3/", "/v3beta/")
+
+_NO_SUCH_PATH: Final = Failure(Code.NOT_FOUND, "Not Found")
+_NOT_A_POST: Final = Failure(Code.UNIMPLEMENTED, "Method Not Allowed")
+_METADATA_BY_HEADER: Final = {
+    "authorization": "authorization",
+    **{f"grpc-metadata-{key}": key for key in ("authorization", "token", "hasleader", "client-api-version")},
+}
+_TIMEOUT: Final = re.compile(r"([0-9]{1,18})([HMSmun])")
+_SECONDS_BY_UNIT: Final = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+_LONGEST_TIMEOUT_SECONDS: Final = 365 * 24 * 3600
+_DECODED_INLINE_BYTES: Final = 16 << 10
+
+
+async def answer(service: Service, exchange: Exchange) -> None:
+    """Raises `RpcError`, which the connection words for the client."""
+    route = ROUTES.get(exchange.head.path.split("/", 2)[2])
+    if route is None or exchange.head.method != "POST":
+        await exchange.body.read_all()
+        raise RpcError(_NO_SUCH_PATH if route is None else _NOT_A_POST)
+    if route.method.shape is Shape.UNARY:
+        await _unary(service, route, exchange)
+    else:
+        await _stream(service, route, exchange)
+
+
+async def _unary(service: Service, route: Route, exchange: Exchange) -> None:
+    await exchange.body.read_all()
+    request = await _take_request(route, exchange)
+    reply = await calls.unary(service, route.method.path, _caller(exchange), request)
+    response = exchange.response
+    if len(reply) < PIECE_BYTES:
+        response.send(Answer(200, b"".join(encode(route.reply, reply))))
+        return
+    for piece in encode(route.reply, reply):
+        response.send_chunk(piece)
+        await response.drained(exchange.limits.stall_seconds)
+    response.end_chunks()
+
+
+async def _stream(service: Service, route: Route, exchange: Exchange) -> None:
+    requests = _requests(route, exchange)
+    first = await anext(requests, None)
+    exchange.body.due_at = None  # A client may keep the body open, and add requests when it likes.
+    caller, response = _caller(exchange), exchange.response
+    response.is_stream = True
+    with calls.Call() as call:
+        call.attach(service.stream(route.method.path, caller, call))
+        feeding = asyncio.create_task(_feed(call, first, requests, exchange))
+        try:
+            async for reply in call.replies():
+                response.send_chunk(await _line(route, reply))
+                await response.drained(None)
+        finally:
+            feeding.cancel()
+    response.end_chunks()
+
+
+async def _feed(
+    call: calls.Call, first: bytes | None, rest: AsyncIterator[bytes], exchange: Exchange
+) -> None:
+    try:
+        if first is not None:
+            await call.deliver(first)
+        async for request in rest:
+            await call.deliver(request)
+            await asyncio.sleep(0)
+    except RpcError as error:
+        if error.failure.code is not Code.INVALID_ARGUMENT:
+            call.abort(error.failure)
+            return
+        # etcd serves the requests that came before broken JSON, and ignores the rest.
+        with contextlib.suppress(RpcError, BadHttp):
+            await call.deliver(None)
+            await exchange.body.read_all()
+    except BadHttp as error:
+        call.abort(refusal(Code.INVALID_ARGUMENT, str(error)).failure)
+    except Exception:
+        call.abort(outcomes.BUG)
+        raise
+    else:
+        await call.deliver(None)
+
+
+async def _requests(route: Route, exchange: Exchange) -> AsyncIterator[bytes]:
+    body = exchange.body
+    if route.method.shape is Shape.SERVER_STREAM:
+        await body.read_all()
+        yield await _take_request(route, exchange)
+        return
+    finder = ObjectFinder()
+    while not body.complete:
+        await body.read_more()
+        while end := finder.end_of_first(body.data):
+            yield await _take_request(route, exchange, end)
+        await asyncio.sleep(0)
+    if body.data.strip():
+        yield await _take_request(route, exchange)
+
+
+async def _take_request(route: Route, exchange: Exchange, size: int | None = None) -> bytes:
+    """Turn the body, or its first `size` bytes, into a request."""
+    document, limits = exchange.body.data[:size], exchange.limits
+    if len(document) <= _DECODED_INLINE_BYTES:
+        request = decode(route.request, document, limits.json_values)
+    else:
+        request = await asyncio.to_thread(decode, route.request, document, limits.json_values)
+    exchange.body.drop(size)
+    if len(request) > limits.message_bytes:
+        raise too_large(len(request), limits.message_bytes)
+    return request
+
+
+async def _line(route: Route, reply: bytes) -> bytes:
+    """A stream's reply must go as one chunk, since clients such as etcd3gw parse each chunk by itself."""
+    pieces: list[bytes] = []
+    for piece in encode(route.reply, reply):
+        if pieces:
+            await asyncio.sleep(0)
+        pieces.append(piece)
+    return b"".join((b'{"result":', *pieces, b"}\n"))
+
+
+def _caller(exchange: Exchange) -> Caller:
+    headers = exchange.head.headers
+    metadata = tuple((key, headers[name]) for name, key in _METADATA_BY_HEADER.items() if name in headers)
+    for key, value in metadata:
+        if not (value.isascii() and value.isprintable()):
+            raise refusal(Code.INVALID_ARGUMENT, f"the {key} header must be printable ASCII")
+    deadline = None
+    if timeout := headers.get("grpc-timeout"):
+        if not (match := _TIMEOUT.fullmatch(timeout)):
+            raise RpcError(Failure(Code.INVALID_ARGUMENT, f"invalid grpc-timeout: {timeout}"))
+        if seconds := int(match[1]) * _SECONDS_BY_UNIT[match[2]]:
+            deadline = asyncio.get_running_loop().time() + min(seconds, _LONGEST_TIMEOUT_SECONDS)
+    return Caller(metadata, deadline, exchange.trusted)

@@ -1,0 +1,100 @@
+"""HTTP/1.1 requests as events: bytes go in, and heads, parts of bodies and ends come out."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Final
+from urllib.parse import unquote
+
+import httptools
+
+from etcd_retry_proxy._gateway.answers import BadHttp
+
+_FRAMING_HEADERS: Final = ("content-length", "transfer-encoding")
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    method: str
+    path: str
+    query: str
+    headers: dict[str, str]
+    """By lower-case name. Of a repeated header the first counts, as in etcd."""
+    is_http_1_1: bool = True
+    keep_alive: bool = False
+
+
+Event = Head | bytes | BadHttp | None
+"""None ends a request."""
+
+
+class RequestParser:
+    """The `on_` methods are httptools' callbacks."""
+
+    def __init__(self, head_limit: int) -> None:
+        self.events: deque[Event] = deque()
+        self._parser = httptools.HttpRequestParser(self)
+        self._head_limit = head_limit
+        self._bytes_since_event = 0
+        self._target = b""
+        self._headers: dict[str, str] = {}
+        self._replaying_head = False
+
+    def feed(self, data: bytes) -> None:
+        """The limit on a head is checked between calls, so feed little at a time."""
+        self._bytes_since_event += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__ or error
+            reason = "bad URL" if isinstance(cause, httptools.HttpParserInvalidURLError) else cause
+            self.events.append(BadHttp(400, f"this is not an HTTP/1.1 request: {reason}"))
+        if self._bytes_since_event > self._head_limit:
+            self.events.append(BadHttp(431, f"the request's headers are over {self._head_limit} bytes"))
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        # Java's client and `curl --http2` offer an upgrade with an ordinary request. httptools stops at the
+        # offer and skips the body, so a new parser is led to that same point by a head without one.
+        headers = self._headers
+        framing = "".join(f"{name}: {headers[name]}\r\n" for name in _FRAMING_HEADERS if name in headers)
+        self._parser = httptools.HttpRequestParser(self)
+        self._replaying_head = True
+        self.feed(f"POST / HTTP/1.1\r\n{framing}\r\n".encode("latin-1") + rest)
+
+    def _emit(self, event: Event) -> None:
+        self._bytes_since_event = 0
+        self.events.append(event)
+
+    def on_message_begin(self) -> None:
+        self._target, self._headers = b"", {}
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1").strip(" \t"))
+
+    def on_headers_complete(self) -> None:
+        if self._replaying_head:
+            self._replaying_head = False
+            return
+        url = httptools.parse_url(self._target)
+        is_http_1_1 = self._parser.get_http_version() == "1.1"
+        self._emit(
+            Head(
+                method=self._parser.get_method().decode(),
+                path=unquote(url.path or b"/"),
+                query=(url.query or b"").decode("latin-1"),
+                headers=dict(self._headers),  # Trailers also come through `on_header`, and must not count.
+                is_http_1_1=is_http_1_1,
+                keep_alive=is_http_1_1 and self._parser.should_keep_alive(),
+            )
+        )
+
+    def on_body(self, part: bytes) -> None:
+        self._emit(part)
+
+    def on_message_complete(self) -> None:
+        if not self._parser.should_upgrade():
+            self._emit(None)
