@@ -1,8 +1,7 @@
-"""What the streams on one member share: their quorum reads, and an ear on their link."""
+"""What the streams on one member share: their quorum reads."""
 
 import asyncio
 from collections.abc import Callable
-from typing import Final
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._core.metadata import HAS_LEADER
@@ -14,8 +13,6 @@ from etcd_retry_proxy._core.streams.lifecycle import WRONG_CLUSTER, pause_after
 from etcd_retry_proxy._members.links import QUORUM_READ, MemberLinks
 from etcd_retry_proxy._ports import UpstreamStream
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-_SILENCE_SECONDS: Final = 0.5
 
 
 class OneRead:
@@ -54,20 +51,7 @@ class Host:
         self._read: OneRead | asyncio.TimerHandle | None = None
         """The read under way, or the pause before it."""
         self._failures = 0
-        self._since = context.loop.time()
-        self._listening = context.loop.call_later(_SILENCE_SECONDS, self._listen)
-
-    def close(self) -> None:
-        self._listening.cancel()
-        self.forget_reads()
-
-    def _listen(self) -> None:
-        """A dead connection looks just like a quiet watch, so silence is reported for `Members` to judge."""
-        loop, link = self._context.loop, self.links.streams
-        self._listening = loop.call_later(_SILENCE_SECONDS, self._listen)
-        silent_since = max(link.heard_at, self._since)  # type: ignore[attr-defined]
-        if loop.time() - silent_since >= _SILENCE_SECONDS:
-            self._context.members.overdue(self.links, link, silent_since, write=False)
+        self._failed_in_term: int | None = None
 
     def await_read(self, arrival: int, tell: Callable[[int], None]) -> int | None:
         """The revision that a read since `arrival` has shown. If there is none yet, `tell` gets it later."""
@@ -86,6 +70,12 @@ class Host:
             self._read.cancel()
         self._freshness = Freshness(self.links.member.report.cluster_id)
         self._begin_read()
+
+    def cluster_changed(self) -> None:
+        """A pause that grew during an election must not outlast it."""
+        if self._failed_in_term not in (None, self._context.members.cluster.term):
+            self._failed_in_term = None
+            self.forget_reads()
 
     def _begin_read(self) -> None:
         self._read = None
@@ -115,7 +105,7 @@ class Host:
                 members.attempt_failed(member, WRONG_CLUSTER)
 
     def _read_passed(self) -> None:
-        freshness, self._failures = self._freshness, 0
+        freshness, self._failures, self._failed_in_term = self._freshness, 0, None
         served = [tell for tell, arrival in self._waiting.items() if freshness.covers(arrival)]
         for tell in served:
             del self._waiting[tell]
@@ -126,5 +116,6 @@ class Host:
     def _read_again(self) -> None:
         """A read that an election fails is no reason to move a stream and all its other watches."""
         self._failures += 1
+        self._failed_in_term = self._context.members.cluster.term
         pause = pause_after(self._failures, self._context.random.random())
         self._read = self._context.loop.call_later(pause, self._begin_read)

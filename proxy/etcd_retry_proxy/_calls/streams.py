@@ -12,6 +12,7 @@ from collections.abc import Callable
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.stream_hosts import Host, OneRead
 from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.metadata import has_token
 from etcd_retry_proxy._core.records import Problem, StreamResumed
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import WATCH, Method
@@ -66,7 +67,7 @@ class Streams:
     def leave(self, host: Host) -> None:
         host.streams -= 1
         if not host.streams:
-            self._hosts.pop(host.links.member).close()
+            self._hosts.pop(host.links.member).forget_reads()
 
     def doubt_reads(self, member: Member) -> None:
         if host := self._hosts.get(member):
@@ -77,6 +78,8 @@ class Streams:
             self._epoch = epoch
             for host in self._hosts.values():
                 host.forget_reads()
+        for host in self._hosts.values():
+            host.cluster_changed()
         for stream in list(self._open):
             stream.cluster_changed()
 
@@ -114,8 +117,10 @@ class _Stream:
         self._method, self._caller, self._client = method, caller, client
         self._on_end: Callable[[Failure | None], None] | None = on_end
         cluster = context.members.cluster
+        logged_in = has_token(caller.metadata)
+        state = WatchState(cluster.epoch, logged_in=logged_in) if method is WATCH else KeepAliveState()
         self._life = Lifecycle(
-            WatchState(cluster.epoch) if method is WATCH else KeepAliveState(),
+            state,
             cluster,
             method.plan.route,
             caller,
@@ -160,7 +165,7 @@ class _Stream:
                 self._send_to_client()
             # The client's next request comes on a later turn, and so after this.
             if header is not None and header.revision > members.cluster.revision:
-                members.answered(host.links.member, header, None, write=False)
+                members.cluster.saw_revision(host.links.member, header.revision)
         except Exception as error:
             self._broke(error)
 

@@ -1,13 +1,11 @@
 """When a Watch or LeaseKeepAlive stream attaches to a member, moves, backs off and gives up.
 
-                  a member is usable
-       WAITING  ---------------------->  ATTACHED  <------>  REFUSED
-        |   ^   <----------------------   |         a create is refused for its token,
-        |   |    failure, unfit member,   |         and the other members are asked
-        |   |    new leader, restore      |
-        |   +-------- SHUT_OUT <----------+  the whole stream is refused for its token
-        v
-      ENDED     from every state: cancel, deadline, no leader, or an error that is etcd's answer
+    WAITING   has no member. It attaches as soon as one is usable.
+    ATTACHED  has an upstream stream. A failure, an unfit member, a new leader or a restore makes it wait.
+    REFUSED   is attached, and a create was refused for its token. The members are asked about the token.
+    LEAVING   is attached to a slow member, and asks a quick one whether it would accept the token.
+    SHUT_OUT  has had its whole stream refused for its token. The members are asked about the token.
+    ENDED     follows any other: a cancel, a deadline, no leader, or an error that is etcd's answer.
 
 Events come in as method calls. Out go `actions`, the messages that `state` queues, and `wake_at`.
 """
@@ -23,14 +21,14 @@ from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core.cluster.member import Member, State
 from etcd_retry_proxy._core.cluster.state import Cluster
-from etcd_retry_proxy._core.metadata import HAS_LEADER
+from etcd_retry_proxy._core.metadata import HAS_LEADER, has_token
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.limits import backoff_seconds
 from etcd_retry_proxy._core.retry.methods import Route, Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
 from etcd_retry_proxy._core.streams.base import ResumeRefused, StaleMember, StreamState, WrongCluster
-from etcd_retry_proxy._core.streams.tokens import TokenSearch
+from etcd_retry_proxy._core.streams.tokens import TokenSearch, is_usable, knows_token
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _TICK_SECONDS: Final = 3.0
@@ -40,6 +38,7 @@ _PAUSE_SECONDS: Final = 1.0
 _DEADLINE_SLACK_SECONDS: Final = 0.05
 """Lets the caller's own timer fire first, so that it sees what a direct stream would show it."""
 _TOKEN_CHECK_SECONDS: Final = 2.0
+_ASK_TO_LEAVE_SECONDS: Final = 60.0
 _QUICK_FAILURES: Final = 5
 
 # Requests are read ahead so that those which arrive together can share a quorum read.
@@ -57,6 +56,7 @@ class Phase(Enum):
     WAITING = auto()
     ATTACHED = auto()
     REFUSED = auto()
+    LEAVING = auto()
     SHUT_OUT = auto()
     ENDED = auto()
 
@@ -141,6 +141,8 @@ class Lifecycle:
         """Where the route led when the stream attached. It attaches elsewhere only for its token."""
         self._why_moved = ""
         self._failures = 0
+        self._failed_on: tuple[Member | None, int] = (None, 0)
+        """The route and the term at the latest failure. The pause holds only while both stay."""
         self._not_before = -math.inf
         self._give_up_at = now + self._window
 
@@ -151,6 +153,8 @@ class Lifecycle:
         """That of the latest request that `state` has taken."""
         self._awaits_read = False
 
+        self._has_token = has_token(caller.metadata)
+        self._ask_to_leave_at = -math.inf
         self._search: TokenSearch | None = None
         self._if_shut_out = outcomes.REOPEN
         self._accepts_token: Member | None = None
@@ -276,6 +280,8 @@ class Lifecycle:
             self.state.history_changed(cluster.epoch)
         elif member is not None and (reason := self._reason_to_leave(member)):
             self._wait(reason, now)
+        elif member is not None and member.state is State.SLOW:
+            self._leave_slow_member(now)
         if self.phase is Phase.WAITING:
             self._attach(now)
 
@@ -285,13 +291,22 @@ class Lifecycle:
         routed = self._cluster.routes[self._route]
         if routed is member:
             self._routed_to = member
-        elif routed is not None:
-            if member.state is State.SLOW and routed.state is State.SERVING:
-                return member.state
-            if self._route is Route.LEADER and routed is not self._routed_to:
-                # A follower's forward to a dead leader would hold a renewal for 7 s.
-                return "leader_changed"
+        elif self._route is Route.LEADER and routed not in (None, self._routed_to):
+            # A follower's forward to a dead leader would hold a renewal for 7 s.
+            return "leader_changed"
         return ""
+
+    def _leave_slow_member(self, now: float) -> None:
+        """A watch never moves back, so it does not flap with its member."""
+        routed = self._cluster.routes[self._route]
+        if self._route is Route.LEADER or routed is None or routed.state is not State.SERVING:
+            return
+        if not self._has_token:
+            self._wait(State.SLOW, now)
+        elif self.phase is Phase.ATTACHED and now >= self._ask_to_leave_at:
+            # A watch outlives its token where it is. Slow events are better than an ended stream.
+            self.phase, self._ask_to_leave_at = Phase.LEAVING, now + _ASK_TO_LEAVE_SECONDS
+            self.actions.append(CheckToken(routed, _TOKEN_CHECK_SECONDS))
 
     def timer_fired(self, now: float, *, has_leader: bool) -> None:
         if now >= self._deadline:
@@ -307,6 +322,8 @@ class Lifecycle:
         if now - self._awake_since >= self._window and not has_leader:
             self.end(outcomes.NO_MEMBER)
             return
+        if self.phase is Phase.ATTACHED:
+            self._failures = 0
         self.state.tick(self._cluster.revision)
         soon = min(2 * self._tick_seconds, _TICK_SECONDS)
         self._tick_in(soon if self.state.impatient else _TICK_SECONDS, now)
@@ -318,10 +335,13 @@ class Lifecycle:
 
     def _attach(self, now: float) -> None:
         """From WAITING: attach if the pause is over and a member is usable, or else give up in time."""
-        if now >= self._not_before:
+        if now >= self._not_before or self._failed_on != (
+            self._cluster.routes[self._route],
+            self._cluster.term,
+        ):
             self._not_before = -math.inf
             self._routed_to = self._cluster.routes[self._route]
-            if self._accepts_token is not None and self._accepts_token.state is not State.SERVING:
+            if self._accepts_token is not None and not is_usable(self._accepts_token):
                 self._accepts_token = None
             if member := self._accepts_token or self._routed_to:
                 self.phase, self._member = Phase.ATTACHED, member
@@ -356,6 +376,7 @@ class Lifecycle:
     def _back_off(self, reason: str, report: Action | None, now: float) -> None:
         self._wait(reason, now)
         self._failures += 1
+        self._failed_on = (self._cluster.routes[self._route], self._cluster.term)
         self._not_before = now + pause_after(self._failures, self._chance())
         self._accepts_token = None
         if report is not None:
@@ -392,6 +413,14 @@ class Lifecycle:
             self.go_on(now)
 
     def token_checked(self, failure: Failure | None, now: float) -> None:
+        if self.phase is Phase.LEAVING:
+            assert self._member is not None
+            self.phase = Phase.ATTACHED
+            if knows_token(failure):
+                self._move(State.SLOW, now)
+            elif self.state.refused:
+                self._refused(self._member, now)
+            return
         assert self._search is not None
         self._accepts_token = self._search.accepted_by(failure)
         if self._accepts_token is None:

@@ -22,6 +22,16 @@ def is_about_rights(cancel_reason: str) -> bool:
     return cancel_reason.rpartition("desc = ")[2] in RIGHTS_ERRORS
 
 
+def knows_token(failure: Failure | None) -> bool:
+    """Judge a quorum read. Other refusals come from the replicated state, so no member would differ."""
+    return failure is None or (failure.message in RIGHTS_ERRORS and failure.message != _INVALID_TOKEN)
+
+
+def is_usable(member: Member) -> bool:
+    """A slow member that knows the token is better than a quick one that does not."""
+    return member.state in (State.SERVING, State.SLOW)
+
+
 class TokenSearch:
     """Asks the member that refused, which makes it catch up, and then each of the others in turn."""
 
@@ -32,18 +42,16 @@ class TokenSearch:
     @property
     def asking(self) -> Member | None:
         """Whom to ask now. None if no member is left."""
-        while self._to_ask and self._to_ask[0].state is not State.SERVING:
+        while self._to_ask and not is_usable(self._to_ask[0]):
             self._to_ask.popleft()
         return self._to_ask[0] if self._to_ask else None
 
     def accepted_by(self, failure: Failure | None) -> Member | None:
         """Take the answer of the member that was asked, and return that member if it knows the token."""
         member = self._to_ask.popleft()
-        if failure is None or failure.message in RIGHTS_ERRORS:
-            # The other refusals come from the replicated state, so no other member would differ.
-            knows = failure is None or failure.message != _INVALID_TOKEN
-            return member if knows and member.state is State.SERVING else None
-        if member not in self._silent:
+        if knows_token(failure):
+            return member if is_usable(member) else None
+        if failure and failure.message != _INVALID_TOKEN and member not in self._silent:
             self._silent.add(member)
             self._to_ask.append(member)
         return None
