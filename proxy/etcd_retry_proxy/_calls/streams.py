@@ -67,7 +67,7 @@ class Streams:
     def leave(self, host: Host) -> None:
         host.streams -= 1
         if not host.streams:
-            self._hosts.pop(host.links.member).forget_reads()
+            self._hosts.pop(host.links.member).close()
 
     def doubt_reads(self, member: Member) -> None:
         if host := self._hosts.get(member):
@@ -165,7 +165,7 @@ class _Stream:
                 self._send_to_client()
             # The client's next request comes on a later turn, and so after this.
             if header is not None and header.revision > members.cluster.revision:
-                members.cluster.saw_revision(host.links.member, header.revision)
+                members.answered(host.links.member, header, None, write=False)
         except Exception as error:
             self._broke(error)
 
