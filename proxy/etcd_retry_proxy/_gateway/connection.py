@@ -60,6 +60,12 @@ class Connection(asyncio.Protocol):
         if self._abort_timer is not None:
             self._abort_timer.cancel()
 
+    @property
+    def owes_a_reply(self) -> bool:
+        if self._response is not None:
+            return not self._response.is_open_ended
+        return self._transport.get_write_buffer_size() > 0
+
     def stop_after_this_request(self) -> None:
         self._stopping = True
         if self._response is None:

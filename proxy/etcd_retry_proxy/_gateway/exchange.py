@@ -76,6 +76,8 @@ class Response:
         self.keep_alive = head.keep_alive
         self.is_stream = False
         """Its body is a series of lines, so an error can still be told after the first."""
+        self.is_open_ended = False
+        """A stream or a wait for a lock, which a shutdown does not wait for."""
         self._head, self._peer = head, peer
         self._begun = self._ended = False
 

@@ -13,6 +13,7 @@ from etcd_retry_proxy._gateway.exchange import Exchange
 from etcd_retry_proxy._gateway.health import ReportingService
 from etcd_retry_proxy._gateway.limits import Allowance, Limits
 
+_DRAIN_POLL_SECONDS: Final = 0.02
 _FLUSH_SECONDS: Final = 0.5
 
 
@@ -31,6 +32,11 @@ class Gateway:
         """Take no new request. Open ones go on."""
         for connection in self._connections:
             connection.stop_after_this_request()
+
+    async def drain(self) -> None:
+        """Return when every client has its reply, but for streams and waiting locks."""
+        while any(connection.owes_a_reply for connection in self._connections):  # noqa: ASYNC110 - only at shutdown.
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def close(self) -> None:
         """End what is still open as a call of unknown outcome."""

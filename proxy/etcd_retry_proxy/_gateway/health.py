@@ -104,8 +104,8 @@ async def _health(checks: _Checks, query: Query) -> Answer:
     elif query.get("serializable", [""])[0] == "true":
         if problem := await checks.serializable_read():
             reason = f"RANGE ERROR:{problem}"
-    elif await checks.linearizable_read():
-        reason = "RAFT NO LEADER"
+    else:
+        reason = await checks.linearizable_read() or ""
     body = dump({"health": "false" if reason else "true", "reason": reason})
     return text(503, body.decode()) if reason else Answer(200, body, TEXT)
 

@@ -37,6 +37,7 @@ async def answer(service: Service, exchange: Exchange) -> None:
     if route is None or exchange.head.method != "POST":
         await exchange.body.read_all()
         raise RpcError(_NO_SUCH_PATH if route is None else _NOT_A_POST)
+    exchange.response.is_open_ended = route.method.shape is not Shape.UNARY or route.method.plan.blocks
     if route.method.shape is Shape.UNARY:
         await _unary(service, route, exchange)
     else:
