@@ -18,7 +18,7 @@ from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN, Settings
 from etcd_retry_proxy._core.address import Address, split_list
 from etcd_retry_proxy._deploy import DeployError, first_node, patches, ports, sidecar
 from etcd_retry_proxy._deploy.manifest import Manifest, Object, read_pod, sidecars_of
-from etcd_retry_proxy._transport.certificates import CertificateFiles
+from etcd_retry_proxy._transport.pem_files import PemFiles
 
 # The flags of `serve` that need no mount and do not clash with what the patches set.
 _TUNING_FLAGS: Final = frozenset(
@@ -235,16 +235,10 @@ def _settings(container: Object) -> Settings:
     _program, _serve, *arguments = container["command"]
     try:
         settings = settings_of(arguments, {})
-        for roles, files in (
-            (("cacert", "cert"), (settings.cacert, settings.cert, settings.key)),
-            (
-                ("trusted_ca_file", "cert_file"),
-                (settings.trusted_ca_file, settings.cert_file, settings.key_file),
-            ),
-        ):
+        for files in PemFiles.of(settings, "cacert", "cert", "trusted_ca_file", "cert_file"):
             # Only before `kubeadm init` can one be missing.
-            if all(file.exists() for file in files if file):
-                CertificateFiles(roles, *files, lambda _: None)
+            if all(path.exists() for path in (files.certificates, files.key) if path):
+                files.parse(*files.read())
     except (BadSettings, ValueError) as error:
         raise DeployError(f"the sidecar {container['name']} would not start: {error}") from error
     return settings
