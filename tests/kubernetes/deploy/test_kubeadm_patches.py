@@ -331,7 +331,7 @@ def test_whatever_serve_would_refuse_is_refused(node):
     }.items():
         assert cause in refusal(node, *flags), flags
     shutil.copy(node.pki / "apiserver.key", node.pki / "apiserver-etcd-client.key")
-    assert "does not belong to" in refusal(node)
+    assert "is not the key of" in refusal(node)
 
 
 def test_ports_that_a_sidecar_would_not_get_are_refused(node):
