@@ -6,6 +6,7 @@ import random
 import resource
 import signal
 import time
+from functools import partial
 
 import uvloop
 
@@ -14,12 +15,10 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._memory import keep_tidy
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.telemetry import Telemetry
-from etcd_retry_proxy._transport import grpcio
+from etcd_retry_proxy._transport import transport_of
 from etcd_retry_proxy._transport.certificate_trial import CertificateTrial
 from etcd_retry_proxy._transport.certificates import CertificateFiles
-from etcd_retry_proxy._transport.listener import Listener
 from etcd_retry_proxy._transport.pem_files import PemFiles
-from etcd_retry_proxy._transport.upstream import dial
 from etcd_retry_proxy._waiting import first_of
 
 
@@ -47,6 +46,8 @@ async def _serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     telemetry = Telemetry(settings)
     emit = telemetry.emit
+    transport = transport_of(settings)
+    dial = partial(transport.dial, settings=settings)
 
     with contextlib.ExitStack() as stack:
         try:
@@ -54,7 +55,7 @@ async def _serve(settings: Settings) -> None:
             to_clients = CertificateFiles(PemFiles.of(settings, "trusted_ca_file", "cert_file"), emit)
             proxy = Proxy(settings, lambda address: dial(address, to_etcd.pem), emit, random.Random())
             stack.enter_context(telemetry.admin_port())
-            listener = Listener(proxy, settings, lambda: to_clients.pem)
+            listener = transport.Listener(proxy, settings, lambda: to_clients.pem)
             await listener.start()
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
@@ -66,9 +67,7 @@ async def _serve(settings: Settings) -> None:
                     proxy.run(),
                     telemetry.run(proxy.levels),
                     keep_tidy(),
-                    to_etcd.watch(
-                        CertificateTrial(telemetry.endpoints, lambda a, pem: grpcio.dial(a, pem, settings))
-                    ),
+                    to_etcd.watch(CertificateTrial(telemetry.endpoints, dial)),
                     to_clients.watch(),
                 )
             ]
@@ -76,8 +75,7 @@ async def _serve(settings: Settings) -> None:
             stop.clear()
             log.info("draining calls in flight; a second signal stops at once")
             listener.stop_accepting()
-            drained = proxy.drain(listener.has_waiting_calls)
-            await first_of(drained, stop.wait(), asyncio.sleep(settings.drain_timeout))
+            await first_of(proxy.drain(), stop.wait(), asyncio.sleep(settings.drain_timeout))
             await listener.close()
             await proxy.remove_slots()
             for task in background:

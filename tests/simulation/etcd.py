@@ -208,7 +208,7 @@ class Etcd:
 
     def _time_out(self, call):
         def expire():
-            if not call.result.done():
+            if not call.ended:
                 call.reply(refusal(Code.UNAVAILABLE, "request timed out"))
 
         self.loop.call_later(self._request_seconds, expire)

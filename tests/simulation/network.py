@@ -10,8 +10,8 @@ TAG = "simulated-call"
 """The metadata key by which a request is traced to its caller."""
 
 _NEVER_SENT = Failure(Code.UNAVAILABLE, "the connection is closed", Origin.PROXY, never_sent=True)
-_BROKEN = Failure(Code.UNAVAILABLE, "Socket closed")
-_DEADLINE = Failure(Code.DEADLINE_EXCEEDED, "Deadline Exceeded")
+_BROKEN = Failure(Code.UNAVAILABLE, "Socket closed", Origin.PROXY)
+_DEADLINE = Failure(Code.DEADLINE_EXCEEDED, "Deadline Exceeded", Origin.PROXY)
 _WRITES = ("Put", "DeleteRange", "Txn")
 
 
@@ -47,13 +47,30 @@ class Network:
 
 
 class Call:
-    def __init__(self, link, path, request, metadata):
-        self.link, self.member, self.request, self.metadata = link, link.member, request, metadata
+    def __init__(self, link, path, metadata, deadline, on_reply, on_failure):
+        self.link, self.member, self.metadata = link, link.member, metadata
         self.method = path.rpartition("/")[2]
         self.tag = dict(metadata).get(TAG) if metadata else None
-        self.result = link.network.etcd.loop.create_future()
         self.trap = None
-        self._answered = False
+        self.ended = self.kept_open = self._answered = False
+        self._sink = on_reply, on_failure
+        self._loop = link.network.etcd.loop
+        self._timer = (
+            None if deadline is None else self._loop.call_at(deadline, self.end, RpcError(_DEADLINE))
+        )
+
+    def send(self, request):
+        self.request = request
+        self.link.carry(self)
+
+    def keep_open(self):
+        self.kept_open = True
+
+    def cancel(self):
+        self.ended, self._sink = True, None
+        if self._timer:
+            self._timer.cancel()
+        self.link.forget(self)
 
     def __str__(self):
         return f"{self.method} of {self.tag or 'the proxy'} at {self.member}"
@@ -67,7 +84,7 @@ class Call:
             etcd.serve(self)
 
     def reply(self, result):
-        if self._answered or self.result.done():
+        if self._answered or self.ended:
             return
         self._answered = True
         network = self.link.network
@@ -80,18 +97,19 @@ class Call:
 
     def _return(self, result):
         if not self.link.silent:
+            self.link.heard_at = self._loop.time()
             self.end(result)
 
-    def expire(self):
-        self.end(RpcError(_DEADLINE))
-
     def end(self, result):
-        if self.result.done():
-            return
-        if isinstance(result, RpcError):
-            self.result.set_exception(result)
-        else:
-            self.result.set_result(result)
+        if not self.ended:
+            self.ended = True
+            self._loop.call_soon(self._tell, result)
+
+    def _tell(self, result):
+        if self._sink:
+            on_reply, on_failure = self._sink
+            self.cancel()
+            on_failure(result.failure) if isinstance(result, RpcError) else on_reply(result)
 
 
 class Link:
@@ -100,6 +118,7 @@ class Link:
         self.calls = []
         self.closed = False
         self.silent = False
+        self.heard_at = network.etcd.loop.time()
         self._connected = False
         self._lost = asyncio.Event()
         self._drained = asyncio.Event()
@@ -137,26 +156,32 @@ class Link:
     async def lost(self):
         await self._lost.wait()
 
-    async def unary(self, path, request, metadata, timeout):
+    def call(self, path, metadata, deadline, request, sink):
+        call = Call(self, path, metadata, deadline, sink.on_reply, sink.on_failure)
+        call.send(request)
+        return call
+
+    def stream(self, path, metadata, deadline, sink):
+        """A stream of one request and one reply, which is all that a probe needs."""
+        return Call(self, path, metadata, deadline, sink.on_message, sink.on_end)
+
+    def carry(self, call):
+        network = self.network
         if not self._connected:
-            raise RpcError(_NEVER_SENT)
-        network, loop = self.network, self.network.etcd.loop
-        call = Call(self, path, request, metadata)
+            call.end(RpcError(_NEVER_SENT))
+            return
         network.on_send(call)
+        self.calls.append(call)
         if network.traps and call.method in _WRITES:
             self._spring(call, network.traps.pop(0))
         else:
             network.travel(call.arrive)
-        timer = None if timeout is None else loop.call_later(timeout, call.expire)
-        self.calls.append(call)
-        try:
-            return await call.result
-        finally:
-            if timer:
-                timer.cancel()
+
+    def forget(self, call):
+        if call in self.calls:
             self.calls.remove(call)
-            if not self.calls and not self._connected:
-                self._drained.set()
+        if not self.calls and not self._connected:
+            self._drained.set()
 
     def _spring(self, call, trap):
         etcd = self.network.etcd
@@ -171,10 +196,11 @@ class Link:
         if not trap.drop_request:
             etcd.loop.call_later(trap.delay, call.arrive)
 
-    def stream(self, path, metadata, timeout):
-        if not self._connected:
-            raise RpcError(_NEVER_SENT)
-        return _OneExchange(self, path, metadata, timeout)
+    def abandon(self):
+        self.go_away()
+        for call in list(self.calls):
+            if not call.kept_open:
+                call.end(RpcError(_BROKEN))
 
     async def close(self):
         self.go_away()
@@ -184,23 +210,3 @@ class Link:
         finally:
             self.closed = True
             self.cut()
-
-
-class _OneExchange:
-    """A stream of one request and one reply, which is all that a probe needs."""
-
-    def __init__(self, link, path, metadata, timeout):
-        self._exchange = lambda request: link.unary(path, request, metadata, timeout)
-        self._request = b""
-
-    async def send(self, message):
-        self._request = message
-
-    async def half_close(self):
-        pass
-
-    async def receive(self):
-        return await self._exchange(self._request)
-
-    def cancel(self):
-        pass

@@ -10,7 +10,7 @@ from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core import records
 from etcd_retry_proxy._core.address import parse_endpoint
-from etcd_retry_proxy._core.rpc import Caller, Failure, RpcError
+from etcd_retry_proxy._core.rpc import Caller, Failure
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation import faults
 from tests.simulation.clock import VirtualLoop
@@ -46,6 +46,17 @@ class _OrderedSet(dict):
         self.pop(item, None)
 
 
+class _Responder:
+    def __init__(self, loop):
+        self.result = loop.create_future()
+
+    def reply(self, result):
+        if not self.result.cancelled():
+            self.result.set_result(result)
+
+    fail = reply
+
+
 class Schedule:
     """Odd seeds run with `--exactly-once`. Only a `traced` schedule writes down what happens in it."""
 
@@ -64,7 +75,7 @@ class Schedule:
         gc.disable()
         try:
             self._loop.run_until_complete(self._main())
-            del self._loop, self._proxy, self._listeners, self._network, self._etcd, self._operations
+            del self._loop, self._proxy, self._network, self._etcd, self._operations
             gc.collect(0)
         finally:
             gc.enable()
@@ -82,7 +93,8 @@ class Schedule:
         self._settings = _settings(*flags)
         self._proxy = Proxy(self._settings, self._network.dial, self._emit, random.Random(self.seed))
         # A set of callbacks is called in the order of their memory addresses, which no seed could replay.
-        self._listeners = self._proxy._context.members.listeners = _OrderedSet()
+        members = self._proxy._context.members
+        members.listeners = _OrderedSet.fromkeys(sorted(members.listeners, key=lambda it: it.__qualname__))
         running = asyncio.create_task(self._proxy.run())
         chosen = rng.choices(faults.PASSING, k=rng.randint(1, 4))
         if rng.random() < 0.15:
@@ -161,15 +173,14 @@ class Schedule:
                 # The news that a deadline has passed can be slow to come.
                 caller.deadline, cancel_at = cancel_at, cancel_at + rng.choice([0, 0.03, 0.3])
         self._log("{}: {} {}", tag, method, request)
+        responder = _Responder(loop)
+        handler = self._proxy.call(f"/etcdserverpb.KV/{method}", caller, operation.request, responder)
         try:
             async with asyncio.timeout_at(cancel_at):
-                result = await self._proxy.unary_handler(f"/etcdserverpb.KV/{method}")(
-                    caller, operation.request
-                )
-        except RpcError as error:
-            result = error.failure
+                result = await responder.result
         except TimeoutError:
             result = None
+            handler.on_cancel()
         if loop.time() < operation.over_at:
             operation.result, operation.over_at, operation.last_revision = result, loop.time(), store.revision
         ending = "gave up" if operation.result is None else getattr(result, "message", "answered")
@@ -192,11 +203,11 @@ class Schedule:
         await proxy.drain()
         # The proxy's own upkeep may be held for a moment longer. A leak stays.
         for _ in range(100):
-            if not ((levels := proxy.levels()).held_calls or levels.held_bytes or self._listeners):
+            if not ((levels := proxy.levels()).held_calls or levels.held_bytes or proxy._context.calls):
                 break
             await asyncio.sleep(0.1)
         self._expect_none("held calls", levels.held_calls or levels.held_bytes)
-        self._expect_none("listeners", len(self._listeners))
+        self._expect_none("open calls", len(proxy._context.calls))
 
     def _check_operations(self, chosen):
         settings = self._settings

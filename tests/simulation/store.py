@@ -124,5 +124,7 @@ def _select(span, keys):
 
 def _holds(compare, keys):
     field = compare.WhichOneof("operand")
+    if field == "value" and compare.key not in keys:
+        return False
     actual = getattr(keys.get(compare.key, _ABSENT), field)
     return _RELATIONS[compare.result](actual, getattr(compare, field))

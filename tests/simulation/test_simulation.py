@@ -6,11 +6,10 @@ import sys
 
 import pytest
 
-from etcd_retry_proxy._calls import attempts
-from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._core.retry import outcomes, receipts
+from etcd_retry_proxy._calls.call import Call
+from etcd_retry_proxy._core.retry import delivery, outcomes, receipts
+from etcd_retry_proxy._core.retry.budget import HoldQueue
 from etcd_retry_proxy._core.retry.ledger import Ledger
-from etcd_retry_proxy._core.retry.limits import HoldQueue
 from tests.simulation import faults
 from tests.simulation.schedule import Schedule
 from tests.support import run
@@ -53,11 +52,11 @@ def lost_connection_counts_as_not_applied(patch):
 
 
 def second_copys_conflict_is_believed(patch):
-    patch(Ledger, "answered", lambda ledger, reply: setattr(ledger, "result", reply))
+    patch(Ledger, "answered", lambda ledger, reply: setattr(ledger, "answer", reply))
 
 
 def unknown_is_forgotten_on_giving_up(patch):
-    patch(Ledger, "abandon", lambda ledger, failure: failure)
+    patch(Ledger, "give_up", lambda ledger, failure: failure)
 
 
 def settling_does_not_fence(patch):
@@ -68,8 +67,8 @@ def settling_does_not_fence(patch):
 def reply_is_rebuilt_from_the_wrong_revision(patch):
     reads = receipts.Write.reads_to_rebuild
 
-    def one_late(write, slot, revision):
-        txn = receipts.pb.TxnRequest.FromString(reads(write, slot, revision) or b"")
+    def one_late(write, slot, attempt_id, revision):
+        txn = receipts.pb.TxnRequest.FromString(reads(write, slot, attempt_id, revision) or b"")
         for op in txn.success:
             op.range.revision = revision
         return txn.SerializeToString() or None
@@ -78,7 +77,7 @@ def reply_is_rebuilt_from_the_wrong_revision(patch):
 
 
 def deadline_is_ignored(patch):
-    patch(Flight, "abandoned", lambda flight, now: False)
+    patch(delivery, "has_given_up", lambda caller, now: False)
 
 
 def held_call_keeps_its_place(patch):
@@ -86,11 +85,8 @@ def held_call_keeps_its_place(patch):
 
 
 def attempt_outlives_its_call(patch):
-    patch(
-        attempts,
-        "discard_task",
-        lambda task: task.add_done_callback(lambda _: task.cancelled() or task.exception()),
-    )
+    end = Call._end
+    patch(Call, "_end", lambda call, now: (call._open.clear(), end(call, now)))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Which calls start, wait and are refused when they come too fast."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,8 +9,7 @@ from etcd_retry_proxy._core.admission import CALLS_PER_TURN, Admission
 
 def spent(max_waiting):
     admission = Admission(max_waiting)
-    while not admission.spent:
-        admission.start()
+    admission.allowance = 0
     return admission
 
 
@@ -17,9 +17,9 @@ def test_calls_with_like_timeouts_start_in_order_a_few_in_each_turn():
     admission = spent(100)
     for call in range(CALLS_PER_TURN + 1):
         admission.wait(call, 60 - call / 10, now=0)
-    assert admission.turn_ended(now=0) == (list(range(CALLS_PER_TURN)), [])
-    assert admission.turn_ended(now=0) == ([CALLS_PER_TURN], [])
-    assert not admission.spent
+    assert admission.turn_ended(0, now=0) == (list(range(CALLS_PER_TURN)), [])
+    assert admission.turn_ended(0, now=0) == ([CALLS_PER_TURN], [])
+    assert admission.allowance
 
 
 def test_full_queue_refuses_from_its_longest_lane_and_starts_a_health_read_next():
@@ -27,7 +27,7 @@ def test_full_queue_refuses_from_its_longest_lane_and_starts_a_health_read_next(
     for call in range(101):
         admission.wait(call, 60, now=0)
     admission.wait("health", 2, now=0)
-    started, refused = admission.turn_ended(now=0)
+    started, refused = admission.turn_ended(0, now=0)
     assert (started[:3], refused) == ([0, "health", 1], [100, 99])
 
 
@@ -36,55 +36,59 @@ def test_urgent_calls_do_not_starve_the_patient():
     for call in range(500):
         admission.wait(call, 2, now=0)
     admission.wait("no deadline", None, now=0)
-    assert "no deadline" in admission.turn_ended(now=0)[0]
+    assert "no deadline" in admission.turn_ended(0, now=0)[0]
 
 
 def test_call_with_too_little_time_left_is_refused_and_takes_no_place():
     admission = spent(100)
     for call, timeout, since in (("late", 1, 0), ("in time", 1, 0.5), ("short", 0.1, 0.88)):
         admission.wait(call, timeout, now=since)
-    assert admission.turn_ended(now=0.9) == (["short", "in time"], ["late"])
+    assert admission.turn_ended(0, now=0.9) == (["short", "in time"], ["late"])
 
 
-def test_fewer_calls_start_than_a_busy_stream_passes_messages():
+@pytest.mark.parametrize(("turn_seconds", "calls"), [(0.01, CALLS_PER_TURN), (0.1, 200), (60, 512)])
+def test_a_turn_that_streams_made_long_starts_more_calls(turn_seconds, calls):
     admission = spent(1000)
     for call in range(1000):
         admission.wait(call, 60, now=0)
-    started = 0
-    for _ in range(30):
-        admission.streamed()
-        started += len(admission.turn_ended(now=0)[0]) + len(admission.turn_ended(now=0)[0])
-    assert 15 <= started < 30
-    assert len(admission.turn_ended(now=0)[0]) == CALLS_PER_TURN
+    assert admission.turn_ended(turn_seconds, now=0) == (list(range(calls)), [])
+
+
+def test_only_refusals_that_go_on_for_seconds_count_as_shedding():
+    admission, shedding = spent(0), {}
+    for now in (0, 1, 2, 10, 11, 12, 13, 14, 15, 16):
+        admission.wait("excess", 60, now)
+        assert admission.turn_ended(0, now) == ([], ["excess"])
+        shedding[now] = admission.is_shedding(now)
+    assert [now for now in shedding if shedding[now]] == [15, 16]
+    assert not admission.is_shedding(19)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(
     st.integers(0, 30),
     st.lists(
-        st.sampled_from(["turn", "message"])
+        st.just("turn")
         | st.tuples(st.integers(1, CALLS_PER_TURN + 8), st.sampled_from([None, 0, 0.3, 2, 5, 60, 1e12]))
     ),
 )
 def test_every_call_is_started_or_refused_once(limit, steps):
     admission, arrived, ended = Admission(limit), 0, []
     for now, step in enumerate([*steps, *["turn"] * 8]):
-        if step == "message":
-            admission.streamed()
-        elif step == "turn":
-            if admission.spent:
-                started, refused = admission.turn_ended(now / 10)
+        if step == "turn":
+            if not admission.allowance:
+                started, refused = admission.turn_ended(0, now / 10)
                 assert len(started) <= CALLS_PER_TURN
                 ended += started + refused
                 assert arrived - len(ended) == admission.waiting
         else:
             for call in range(arrived, arrived := arrived + step[0]):
-                if not admission.spent:
-                    admission.start()
+                if admission.allowance:
+                    admission.allowance -= 1
                     ended.append(call)
                 else:
                     admission.wait(call, step[1], now / 10)
         assert admission.waiting == min(limit, arrived - len(ended))
         # Only a spent allowance has a turn's end coming.
-        assert admission.spent or arrived == len(ended)
+        assert not admission.allowance or arrived == len(ended)
     assert sorted(ended) == list(range(arrived))

@@ -7,13 +7,14 @@ import pytest
 from etcd_retry_proxy._core.retry import methods, outcomes, txn
 from etcd_retry_proxy._core.retry.ledger import Ledger
 from etcd_retry_proxy._core.retry.methods import Safety
-from etcd_retry_proxy._core.rpc import Code, Failure
+from etcd_retry_proxy._core.rpc import Code, Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import compare_mod, delete_op, get_op, put_op
+from tests.unit.clients import REFUSALS, taken_for_not_applied
 
 UPDATE = pb.TxnRequest(compare=[compare_mod("k", 7)], success=[put_op("k")], failure=[get_op("k")])
 CREATE = pb.TxnRequest(compare=[compare_mod("k", 0)], success=[put_op("k")])
-TRUE, FALSE = (pb.TxnResponse(succeeded=value).SerializeToString() for value in (True, False))
+TRUE, FALSE = (Reply(pb.TxnResponse(succeeded=value).SerializeToString()) for value in (True, False))
 NO_LEADER = Failure(Code.UNAVAILABLE, outcomes.NO_LEADER)
 BAD_TOKEN = Failure(Code.UNAUTHENTICATED, "etcdserver: invalid auth token")
 LOST = Failure(Code.UNAVAILABLE, "Socket closed")
@@ -22,20 +23,10 @@ NO_SPACE = Failure(Code.RESOURCE_EXHAUSTED, outcomes.NO_SPACE)
 
 
 def end(ledger, result, safety=Safety.TXN):
-    if isinstance(result, bytes):
+    if isinstance(result, Reply):
         ledger.answered(result)
     else:
         ledger.failed(result, outcomes.verdict_of(result, safety))
-
-
-def go_client_resends(failure):
-    """clientv3's rule for a method that is not repeatable, and what a caller takes for "not applied"."""
-    return (
-        failure.code in (Code.CANCELLED, Code.DEADLINE_EXCEEDED)
-        or failure.message in outcomes.TOKEN_ERRORS
-        or failure.message.startswith("there is no ")
-        or outcomes.verdict_of(failure, Safety.WRITE).outcome is not outcomes.Outcome.UNKNOWN
-    )
 
 
 @pytest.mark.parametrize(
@@ -79,14 +70,14 @@ def test_guarded_write_is_told_the_truth_after_any_three_results(overlap):
             end(ledger, result)
             seen.append(result)
             still_open -= 1
-            if ledger.result is not None:
+            if ledger.answer is not None:
                 break
-        answer = ledger.abandon(NO_LEADER) if ledger.result is None else ledger.result
+        answer = ledger.give_up(NO_LEADER) if ledger.answer is None else ledger.answer
         if TRUE in seen:
             assert answer == TRUE, story
-        elif {LOST, EXPIRED, NO_SPACE} & set(seen):
+        elif any(result in seen for result in (LOST, EXPIRED, NO_SPACE)):
             assert isinstance(answer, Failure), story
-            assert not go_client_resends(answer), story
+            assert not taken_for_not_applied(answer), story
         else:
             assert answer in (*seen, NO_LEADER), story
             assert not still_open, story
@@ -102,22 +93,22 @@ def test_create_is_never_sent_again_after_an_unknown_outcome(failure):
     ledger.sent()
     end(ledger, failure)
     assert not ledger.may_send
-    assert not go_client_resends(ledger.result)
+    assert not taken_for_not_applied(ledger.answer)
 
 
 def test_giving_up_with_a_write_open_is_an_unknown_outcome():
     ledger = Ledger(Safety.WRITE, b"")
-    assert ledger.abandon(outcomes.HOLD_FULL) is outcomes.HOLD_FULL
+    assert ledger.give_up(outcomes.HOLD_FULL) is outcomes.HOLD_FULL
     ledger.sent()
     for failure in (outcomes.HOLD_FULL, outcomes.NO_MEMBER, outcomes.DEADLINE_PASSED):
-        assert ledger.abandon(failure) is outcomes.OUTCOME_UNKNOWN
+        assert ledger.give_up(failure) is outcomes.OUTCOME_UNKNOWN
 
 
 def test_no_unknown_outcome_is_worded_so_that_a_client_resends():
-    messages = (*outcomes.TRANSIENT, *outcomes.TOKEN_ERRORS, "there is no connection available", "")
+    messages = (*outcomes.TRANSIENT, *outcomes.TOKEN_ERRORS, *REFUSALS, "")
     for message, code in itertools.product(messages, list(Code)[1:]):
         if code is Code.UNAVAILABLE or not message.startswith("there is no"):
-            assert not go_client_resends(outcomes.as_unknown(Failure(code, message))), (code, message)
+            assert not taken_for_not_applied(outcomes.as_unknown(Failure(code, message))), (code, message)
 
 
 def test_error_from_inside_a_lock_proves_nothing():
@@ -126,7 +117,7 @@ def test_error_from_inside_a_lock_proves_nothing():
         ledger.sent()
         end(ledger, Failure(code, outcomes.NO_LEADER), Safety.COMPOUND)
         assert ledger.may_send is resent
-        assert ledger.result is (None if resent else outcomes.OUTCOME_UNKNOWN)
+        assert ledger.answer is (None if resent else outcomes.OUTCOME_UNKNOWN)
 
 
 def test_messages_are_matched_whole():

@@ -1,31 +1,49 @@
 """What every driver shares."""
 
 import asyncio
-from dataclasses import dataclass
+import traceback
 from random import Random
 from typing import Final
 
+from etcd_retry_proxy._calls.open_calls import OpenCalls
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.records import Emit
-from etcd_retry_proxy._core.retry.limits import HoldQueue, RetryBudget
+from etcd_retry_proxy._core.records import Emit, Problem
+from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget
+from etcd_retry_proxy._core.retry.delivery import World
+from etcd_retry_proxy._core.retry.outcomes import BUG
+from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.members import Members
 
 _LONGEST_ELECTION_SECONDS: Final = 10.0
 _BETWEEN_PROBES_SECONDS: Final = 2.0
 
 
-@dataclass(slots=True)
 class Context:
-    settings: Settings
-    members: Members
-    emit: Emit
-    budget: RetryBudget
-    holds: HoldQueue
-    loop: asyncio.AbstractEventLoop
-    random: Random
+    __slots__ = ("calls", "emit", "loop", "members", "now", "random", "settings", "unanswered", "world")
+
+    def __init__(self, settings: Settings, members: Members, emit: Emit, random: Random) -> None:
+        self.settings = settings
+        self.members = members
+        self.emit = emit
+        self.random = random
+        self.loop = asyncio.get_running_loop()
+        self.now = self.loop.time
+        holds = HoldQueue(settings.max_held_calls, settings.max_held_bytes)
+        budget = RetryBudget(self.now())
+        self.world = World(members.cluster, budget, holds, settings.retry_window, emit, random.random)
+        self.calls = OpenCalls(members)
+        self.unanswered = 0
+        """Clients' unary calls that have not ended, but for those that block by design."""
 
     @property
     def has_leader(self) -> bool:
         """Whether a leader has been proven within the retry window."""
         window = max(self.settings.retry_window or _LONGEST_ELECTION_SECONDS, _BETWEEN_PROBES_SECONDS)
-        return self.members.cluster.has_leader(self.loop.time(), window)
+        return self.members.cluster.has_leader(self.now(), window)
+
+    def report_bug(self, error: Exception, where: str) -> Failure:
+        """A bug ends one call, with the returned failure, and not the connection that the call shares."""
+        # The exception's own text could quote a request.
+        trace = "".join(traceback.format_tb(error.__traceback__))
+        self.emit(Problem("internal error", f"{type(error).__name__} in {where}\n{trace}"))
+        return BUG

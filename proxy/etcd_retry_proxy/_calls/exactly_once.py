@@ -1,197 +1,198 @@
-"""Sends a write with a receipt, and settles it if its reply goes missing."""
+"""Sends a write with a receipt. `_core/retry/settling.py` decides what becomes of each copy."""
 
 import asyncio
-from collections.abc import Awaitable
+import math
 from dataclasses import replace
 from typing import Final
 
-from etcd_retry_proxy._calls.attempts import Attempts, forward
-from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._calls.slots import Slots
-from etcd_retry_proxy._core import versions
+from etcd_retry_proxy._calls.awaiting import ask
+from etcd_retry_proxy._calls.call import Asker, Call
+from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._core.metadata import has_token
-from etcd_retry_proxy._core.records import ReceiptSkipped, Resolution, Retried, WriteDoubted
+from etcd_retry_proxy._core.records import ReceiptSkipped, Retried, WriteDoubted
 from etcd_retry_proxy._core.retry import methods, outcomes, receipts
-from etcd_retry_proxy._core.retry.methods import Plan
-from etcd_retry_proxy._core.retry.receipts import Fate, Fence, Skip, Slot, Write
-from etcd_retry_proxy._core.rpc import Metadata, RpcError
-from etcd_retry_proxy._members.links import MemberLinks
-from etcd_retry_proxy._waiting import discard_task
+from etcd_retry_proxy._core.retry.delivery import Delivery
+from etcd_retry_proxy._core.retry.methods import Route
+from etcd_retry_proxy._core.retry.patience import inquiry_limit, limit_of
+from etcd_retry_proxy._core.retry.receipts import Skip, Slot, Write
+from etcd_retry_proxy._core.retry.settling import Copy, ReadBack, SendAgain, SendBare, Settle, Step
+from etcd_retry_proxy._core.rpc import Failure, Reply, RpcError
+from etcd_retry_proxy._members.slots import OWN_TXN, SlotKeeper
 
-COVERED: Final = (methods.PUT, methods.DELETE_RANGE, methods.TRANSACTION)
-_MAX_CHANGED_SLOTS: Final = 3
-_SETTLE_AGAIN_SECONDS: Final = 0.1
-
-
-async def write_once(flight: Flight, plan: Plan, request: bytes, slots: Slots) -> bytes:
-    context = flight.context
-    write = receipts.as_write(flight.method, request, context.settings.receipt_prefix.encode())
-    result = write if isinstance(write, Skip) else await _with_receipts(flight, write, slots)
-    if isinstance(result, bytes):
-        return result
-    context.emit(ReceiptSkipped(result))
-    return await forward(flight, plan, request)
+_AS_TXN: Final = {method: replace(method, path=methods.TRANSACTION.path) for method in receipts.COVERED}
+_READ_BACK: Final = replace(OWN_TXN, plan=methods.LIST)
 
 
-async def _with_receipts(flight: Flight, write: Write, slots: Slots) -> bytes | Skip:
-    """The reply, or why to go on without receipts.
-
-    Each new round follows proof that the last did not apply.
-    """
-    context, changed_slots = flight.context, 0
-    while changed_slots < _MAX_CHANGED_SLOTS:
-        slot = _obstacle(flight, write) or await slots.borrow(flight)
-        if isinstance(slot, Skip):
-            return slot
-        copy = _Copy(flight, write, slot, slots)
-        result = await copy.run()
-        if not isinstance(result, Fate):
-            return result
-        now = context.loop.time()
-        reason = "fenced" if copy.settling else "slot_changed"
-        changed_slots += not copy.settling
-        flight.troubled(reason, now)
-        limit, failure = flight.limit()
-        if now >= limit:
-            raise RpcError(failure)
-        context.emit(Retried(flight.method.name, reason, ""))
-    return Skip.NO_SLOT
+def write_once(keeper: SlotKeeper, client: ClientCall, now: float) -> None:
+    request = client.take_request()
+    write = receipts.as_write(client.method, request, keeper.prefix)
+    if isinstance(write, Write):
+        work = client.work = _ReceiptedWrite(client, keeper, write)
+        work.send(now)
+        return
+    if write is not None:
+        client.context.emit(ReceiptSkipped(write))
+    client.forward(request, now)
 
 
-def _obstacle(flight: Flight, write: Write) -> Skip | None:
-    members = flight.context.members.cluster.members
-    for member in members:
-        if member.report.no_space:
-            return Skip.NO_SPACE
-    if write.needs_rights_check and (flight.context.settings.cert or has_token(flight.caller.metadata)):
-        checked = members and all(
-            versions.has(member.report.version, versions.CHECKS_PUT_IN_TXN) for member in members
-        )
-        return None if checked else Skip.RIGHTS_CHECK
-    return None
+class _ReceiptedWrite(Asker):
+    """It waits for a slot, or has one copy out. Beside that copy, an inquiry may ask what became of it."""
 
+    # Defaults that a write which finds a slot and is answered at once never sets.
+    _copy: Copy | None = None
+    _call: Call | None = None
+    _inquiry: asyncio.Task[None] | None = None
+    _waiting: tuple[float, asyncio.TimerHandle | None] | None = None
+    _lost_slots = 0
 
-def _send_as_txn(
-    connection: MemberLinks, _path: str, request: bytes, metadata: Metadata, timeout: float | None
-) -> Awaitable[bytes]:
-    return connection.calls.unary(methods.TRANSACTION.path, request, metadata, timeout)
-
-
-class _Copy:
-    """One wrapped copy of a write. Its own reply and its settle feed one decision."""
-
-    def __init__(self, flight: Flight, write: Write, slot: Slot, slots: Slots) -> None:
-        self._flight = flight
+    def __init__(self, client: ClientCall, keeper: SlotKeeper, write: Write) -> None:
+        self._client = client
+        self._context = client.context
+        self._keeper = keeper
         self._write = write
-        self._slot = slot
-        self._slots = slots
-        self._id = b"%016x" % flight.context.random.getrandbits(64)
-        self._attempts = Attempts(flight, methods.WRITE, write.wrap(slot, self._id), _send_as_txn)
-        self._slot_revision: int | None = None
-        self._resolution = Resolution.UNRESOLVED
-        self.settling: asyncio.Task[bytes | Fate] | None = None
 
-    async def run(self) -> bytes | Skip | Fate:
-        """The reply; or, if the copy provably did not apply, `FENCED` to wrap it again or why not to."""
-        self._attempts.on_stuck = self._start_settling
-        try:
-            try:
-                raw = await self._attempts.run()
-            except RpcError as error:
-                return await self._failed(error)
-            return await self._answered(raw)
-        finally:
-            self._attempts.on_stuck = None
-            if self.settling is not None:
-                discard_task(self.settling)
-                self._flight.context.emit(WriteDoubted(self._flight.method.name, self._resolution))
-            self._slots.give_back(self._slot, None if self.settling else self._slot_revision)
-
-    async def _answered(self, raw: bytes) -> bytes | Skip | Fate:
-        unwrapped = self._write.unwrap(raw, self._slot)
-        if unwrapped is None:
-            if receipts.fate_of(raw, self._id)[0] is Fate.APPLIED:
-                # Something on the way, such as a load balancer that retries, delivered this copy twice.
-                return await self._decide(RpcError(outcomes.OUTCOME_UNKNOWN))
-            if self.settling is None:
-                self._slots.distrust(self._slot)
-            self._resolution = Resolution.NOT_APPLIED
-            return Fate.FENCED
-        reply, self._slot_revision = unwrapped
-        applied = self._slot_revision != self._slot.revision
-        self._resolution = Resolution.APPLIED if applied else Resolution.NOT_APPLIED
-        return reply
-
-    async def _failed(self, error: RpcError) -> bytes | Skip | Fate:
-        if not self._attempts.ledger.in_doubt and not self._settled:
-            self._slot_revision, self._resolution = self._slot.revision, Resolution.NOT_APPLIED
-            if skip := receipts.SKIP_BY_REFUSAL.get(error.failure.message):
-                return skip
-            raise error
-        return await self._decide(error)
-
-    async def _decide(self, error: RpcError) -> bytes | Skip | Fate:
-        """Go by the slot, since the copy has no reply to give. Raises `error` if that proves nothing."""
-        message = error.failure.message
-        verdict = outcomes.verdict_of(error.failure, methods.Safety.WRITE)
-        self._flight.troubled(verdict.reason, self._flight.context.loop.time())
-        if self.settling is None or (self.settling.done() and not self._settled):
-            fence = Fence.NONE if message == outcomes.NO_SPACE else Fence.PUT
-            self.settling = asyncio.create_task(self._settle(fence))
-        result = await self.settling
-        if result is Fate.UNPROVEN:
-            raise error
-        self._resolution = Resolution.APPLIED if isinstance(result, bytes) else Resolution.NOT_APPLIED
-        if result is Fate.FENCED and not verdict.passes:
-            # Wrapping it again would meet the same error.
-            return Skip.NO_SPACE if message == outcomes.NO_SPACE else Skip.NO_SLOT
-        return result
-
-    @property
-    def _settled(self) -> bool:
-        task = self.settling
-        return (
-            task is not None and task.done() and not task.cancelled() and task.result() is not Fate.UNPROVEN
+    def send(self, now: float) -> None:
+        context, write = self._context, self._write
+        has_identity = write.needs_rights_check and bool(
+            context.settings.cert or has_token(self._client.caller.metadata)
         )
+        obstacle = receipts.obstacle_in(context.world.cluster.members, write, has_identity=has_identity)
+        slot = obstacle or self._keeper.borrow()
+        if isinstance(slot, Slot):
+            self._send_copy(slot, now)
+        elif slot is None:
+            self._wait_for_slot(now)
+        else:
+            self._send_bare(slot)
 
-    def _start_settling(self) -> None:
-        if self.settling is None:
-            self._flight.troubled("stuck", self._flight.context.loop.time())
-            self.settling = asyncio.create_task(self._settle(Fence.PUT))
-            self.settling.add_done_callback(self._settle_ended)
+    def cancel(self) -> None:
+        self._stop_waiting()
+        self._close_copy()
 
-    def _settle_ended(self, _: object) -> None:
-        # A settle that proves nothing leaves the copy's own reply as the last hope.
-        if self._settled:
-            self._attempts.interrupt()
+    # Waiting for a slot
 
-    async def _settle(self, fence: Fence) -> bytes | Fate:
-        flight, login = self._flight, self._slots.login
-        while True:
+    def _wait_for_slot(self, now: float) -> None:
+        context, client = self._context, self._client
+        client.story.trouble = client.story.trouble or "no_slot"
+        limit, failure = limit_of(client.caller, client.arrived_at, context.settings.retry_window)
+        if now < limit and context.world.hold(self._write.size):
+            timer = context.loop.call_at(limit, self._look_again) if limit < math.inf else None
+            self._waiting = now, timer
+            self._keeper.waiting[self._look_again] = None
+        elif context.world.cluster.routes[Route.LEADER] is not None:
+            self._send_bare(Skip.NO_SLOT)  # On a healthy cluster, the want of a slot must not fail a write.
+        else:
+            client.answer(outcomes.HOLD_FULL if now < limit else failure)
+
+    def _look_again(self) -> None:
+        self._stop_waiting()
+        self.send(self._context.now())
+
+    def _stop_waiting(self) -> None:
+        if self._waiting is not None:
+            (since, timer), self._waiting = self._waiting, None
+            if timer is not None:
+                timer.cancel()
+            self._keeper.waiting.pop(self._look_again, None)
+            self._context.world.holds.leave(self._write.size)
+            self._client.story.held_seconds += self._context.now() - since
+
+    # One copy
+
+    def _send_copy(self, slot: Slot, now: float) -> None:
+        context, client = self._context, self._client
+        attempt_id = b"%016x" % context.random.getrandbits(64)
+        copy = self._copy = Copy(self._write, slot, attempt_id, self._lost_slots)
+        method, plan = _AS_TXN[client.method], methods.WRAPPED_WRITE
+        delivery = Delivery(
+            context.world, method, plan, copy.request, client.caller, client.arrived_at, client.story
+        )
+        call = self._call = Call(context, delivery, self)
+        call.start(now)
+
+    def answer(self, result: Reply | Failure) -> None:
+        copy, call = self._copy, self._call
+        if copy is None or call is None or result is outcomes.BUG:
+            self._take(outcomes.BUG)
+        elif isinstance(result, Reply):
+            self._take(copy.answered(result.body))
+        else:
+            self._take(copy.failed(result, in_doubt=call.delivery.ledger.in_doubt))
+
+    def stuck(self) -> None:
+        assert self._copy is not None
+        self._take(self._copy.stuck())
+
+    def _take(self, step: Step | None) -> None:
+        client = self._client
+        if isinstance(step, (Reply, Failure)):
+            self._close_copy()
+            client.answer(step)
+        elif isinstance(step, (Settle, ReadBack)):
+            assert self._copy is not None
+            client.story.trouble = client.story.trouble or "stuck"
+            self._inquiry = self._context.loop.create_task(self._inquire(self._copy, step))
+        elif isinstance(step, SendAgain):
+            self._close_copy()
+            self._send_again(step)
+        elif isinstance(step, SendBare):
+            self._close_copy()
+            self._send_bare(step.reason)
+
+    def _close_copy(self) -> None:
+        copy, call, inquiry = self._copy, self._call, self._inquiry
+        if copy is None or call is None:
+            return
+        self._copy = self._call = None
+        call.cancel()
+        if inquiry is not None:
+            self._inquiry = None
+            inquiry.cancel()
+        if copy.was_in_doubt:
+            self._context.emit(WriteDoubted(self._client.method.name, copy.resolution))
+        self._keeper.give_back(copy.slot, copy.reusable_value, was_lost=copy.slot_was_lost)
+
+    def _send_again(self, step: SendAgain) -> None:
+        context, client, now = self._context, self._client, self._context.now()
+        self._lost_slots = step.lost_slots
+        client.story.trouble = client.story.trouble or step.reason
+        limit, failure = limit_of(client.caller, client.arrived_at, context.settings.retry_window)
+        if now >= limit:
+            client.answer(failure)
+            return
+        context.emit(Retried(client.method.name, step.reason, ""))
+        self.send(now)
+
+    def _send_bare(self, reason: Skip) -> None:
+        self._context.emit(ReceiptSkipped(reason))
+        self._client.forward(self._write.request, self._context.now())
+
+    # Asking what became of it
+
+    async def _inquire(self, copy: Copy, step: Step | None) -> None:
+        context, client = self._context, self._client
+        limit = inquiry_limit(client.caller, client.arrived_at, context.settings.retry_window, context.now())
+        try:
+            async with asyncio.timeout_at(limit if limit < math.inf else None):
+                while isinstance(step, (Settle, ReadBack)):
+                    if step.pause_seconds:
+                        await asyncio.sleep(step.pause_seconds)
+                    step = await self._ask(copy, step)
+        except TimeoutError:
+            step = copy.inquiry_failed()
+        except Exception as error:
+            step = context.report_bug(error, client.method.name)
+        if copy is self._copy:
+            self._inquiry = None
+            self._take(step)
+
+    async def _ask(self, copy: Copy, step: Settle | ReadBack) -> Step | None:
+        if isinstance(step, Settle):
             try:
-                settled = await login.call(
-                    methods.TRANSACTION, receipts.settle_request(self._slot, self._id, fence)
-                )
-                break
+                return copy.settled(await self._keeper.login.call(OWN_TXN, step.request))
             except RpcError as error:
-                if error.failure.message == outcomes.NO_SPACE and fence is Fence.PUT:
-                    fence = Fence.DELETE
-                    continue
-                # The proxy's own calls end with the retry window, a full hold queue or an empty budget.
-                # A write in doubt is worth waiting for as long as its caller does.
-                passes = outcomes.verdict_of(error.failure, methods.Safety.REPEATABLE).passes
-                if not passes or flight.context.loop.time() >= flight.limit()[0]:
-                    return Fate.UNPROVEN
-                await asyncio.sleep(_SETTLE_AGAIN_SECONDS)
-        fate, header = receipts.fate_of(settled, self._id)
-        if fate is not Fate.APPLIED:
-            return fate
-        reads = self._write.reads_to_rebuild(self._slot, header.revision)
-        if reads is not None:
-            # Under the caller's own rights, so that it sees nothing that etcd would not have shown it.
-            reader = Flight(flight.context, replace(methods.TRANSACTION, name="receipts"), flight.caller)
-            try:
-                reads = await forward(reader, methods.READ, reads)
-            except RpcError:
-                return Fate.UNPROVEN
-        return self._write.rebuild(header, reads) or Fate.UNPROVEN
+                return copy.settle_failed(error.failure)
+        try:
+            return copy.read_back(await ask(self._context, _READ_BACK, step.request, self._client.caller))
+        except RpcError as error:
+            return copy.read_back_failed(step, error.failure)

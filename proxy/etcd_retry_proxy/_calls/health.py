@@ -1,32 +1,46 @@
 """gRPC's health service, answered from the proxy's own readiness."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from etcd_retry_proxy._awaitable_ports import Stream
-from etcd_retry_proxy._core.rpc import Code, Failure, Origin, RpcError
+from google.protobuf.message import DecodeError
+
+from etcd_retry_proxy._calls.client_stream import PlainStream
+from etcd_retry_proxy._core.rpc import Code, Failure, Origin, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _POLL_SECONDS: Final = 0.5
 _UNKNOWN_SERVICE: Final = Failure(Code.NOT_FOUND, "unknown service", Origin.PROXY, reason="answer")
+_MALFORMED: Final = Failure(Code.INTERNAL, "grpc: error unmarshalling request", Origin.PROXY, reason="answer")
 
 
-def check(request: bytes, *, ready: bool) -> bytes:
-    if pb.HealthRequest.FromString(request).service:
-        raise RpcError(_UNKNOWN_SERVICE)
+def check(request: bytes, *, ready: bool) -> Reply | Failure:
+    try:
+        if pb.HealthRequest.FromString(request).service:
+            return _UNKNOWN_SERVICE
+    except DecodeError:
+        return _MALFORMED
     return _reply(pb.HealthResponse.SERVING if ready else pb.HealthResponse.NOT_SERVING)
 
 
-async def watch(request: bytes, client: Stream, is_ready: Callable[[], bool]) -> None:
-    unknown = pb.HealthRequest.FromString(request).service and _reply(pb.HealthResponse.SERVICE_UNKNOWN)
-    sent = None
-    while True:
-        if (reply := unknown or check(b"", ready=is_ready())) != sent:
-            await client.send(reply)
-            sent = reply
-        await asyncio.sleep(_POLL_SECONDS)
+class HealthWatch(PlainStream):
+    is_ready: Callable[[], bool]
+
+    def on_request(self, request: bytes) -> None:
+        self._tell_if_changed(request, None)
+
+    def _tell_if_changed(self, request: bytes, told: Reply | None) -> None:
+        result = check(request, ready=self.is_ready())
+        if result is _UNKNOWN_SERVICE:
+            result = _reply(pb.HealthResponse.SERVICE_UNKNOWN)
+        if isinstance(result, Failure):
+            self.end(result)
+            return
+        if result != told and self.client.writable:
+            self.client.send(result.body)
+            told = result
+        self.work = self.context.loop.call_later(_POLL_SECONDS, self._tell_if_changed, request, told)
 
 
-def _reply(status: pb.HealthResponse.Status) -> bytes:
-    return pb.HealthResponse(status=status).SerializeToString()
+def _reply(status: pb.HealthResponse.Status) -> Reply:
+    return Reply(pb.HealthResponse(status=status).SerializeToString())

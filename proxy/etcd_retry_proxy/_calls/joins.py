@@ -1,188 +1,135 @@
-"""Membership changes: one at a time, held through refusals that pass, and resolved from the member list."""
+"""Carries out membership changes. `_core/retry/membership.py` decides each step."""
 
 import asyncio
 import math
-from typing import Final
 
-from etcd_retry_proxy._calls.attempts import Attempts
-from etcd_retry_proxy._calls.flight import Flight
-from etcd_retry_proxy._core.records import Resolution, Retried, WriteDoubted
-from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.retry.membership import Change, learners
-from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, RpcError
-from etcd_retry_proxy._members.links import MemberLinks, catch_up, was_answered
-from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-CHANGES: Final = (methods.MEMBER_ADD, methods.MEMBER_PROMOTE, methods.MEMBER_REMOVE, methods.MEMBER_UPDATE)
-
-_POLL_SECONDS: Final = 0.25
-# etcd has no timeout of its own here, and raft drops a change that overlaps another without a word.
-_FIRST_ATTEMPT_SECONDS: Final = 2.0
-# Leaves time for etcd's refusal to reach the caller before its deadline.
-_ANSWER_SECONDS: Final = 0.3
-_UPDATE_SECONDS: Final = 15.0
-_LINEARIZABLE: Final = pb.MemberListRequest(linearizable=True).SerializeToString()
-
-
-async def change_members(flight: Flight, request: bytes, turn: asyncio.Lock) -> bytes:
-    if flight.method is methods.MEMBER_UPDATE:
-        async with turn:
-            return await _attempts(flight, request, _UPDATE_SECONDS).run()
-    call = _ChangeCall(flight, request, turn)
-    resolution, started_at = Resolution.UNRESOLVED, flight.context.loop.time()
-    try:
-        reply = await call.run()
-        resolution = Resolution.APPLIED
-        return reply
-    except RpcError as error:
-        raise RpcError(outcomes.OUTCOME_UNKNOWN) if call.in_doubt else error from None
-    finally:
-        # Lists and other callers' turns are time spent on etcd too, not the proxy's overhead.
-        flight.upstream_seconds = flight.context.loop.time() - started_at - flight.held_seconds
-        flight.context.members.probe_now()
-        if call.in_doubt:
-            flight.context.emit(WriteDoubted(flight.method.name, resolution))
+from etcd_retry_proxy._calls.awaiting import deliver
+from etcd_retry_proxy._calls.client_call import ClientCall
+from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.records import CallEnded, Resolution, WriteDoubted
+from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.retry.delivery import Delivery
+from etcd_retry_proxy._core.retry.membership import (
+    Ask,
+    Change,
+    EndTurn,
+    FollowUp,
+    Join,
+    Pause,
+    Result,
+    Step,
+    TakeTurn,
+)
+from etcd_retry_proxy._core.rpc import Failure, Reply, RpcError
+from etcd_retry_proxy._members.links import catch_up
 
 
-def _attempts(flight: Flight, request: bytes, seconds: float) -> Attempts[bytes]:
-    async def send(
-        connection: MemberLinks, path: str, body: bytes, metadata: Metadata, left: float | None
-    ) -> bytes:
-        return await connection.calls.unary(path, body, metadata, min(left or seconds, seconds))
-
-    return Attempts(flight, methods.WRITE, request, send)
+def change_members(client: ClientCall, turn: asyncio.Lock) -> None:
+    client.work = client.context.loop.create_task(_JoinCall(client, turn).run())
 
 
-class _ChangeCall:
-    def __init__(self, flight: Flight, request: bytes, turn: asyncio.Lock) -> None:
-        self._flight = flight
-        self._context = flight.context
-        self._change = Change(flight.method, request)
+class _JoinCall:
+    def __init__(self, client: ClientCall, turn: asyncio.Lock) -> None:
+        self._client = client
+        self._context = client.context
         self._turn = turn
-        self._seconds = _FIRST_ATTEMPT_SECONDS
-        self.in_doubt = False
-        """Some copy may have applied, or still may."""
-        self._before_doubt: pb.MemberListResponse | None = None
-        self._may_send = True
-        self._refusal: Failure | None = None
-        self._learner_limit = math.inf
-        self._pending = ""
-        """Why the next attempt is a retry."""
+        self._has_turn = False
+        self._size = len(client.request)
+        self._join = Join(Change(client.method, client.take_request()), client.story, client.context.emit)
+        self._last_member: Member | None = None
 
-    async def run(self) -> bytes:
-        flight, now = self._flight, self._context.loop.time
-        give_up_at = now() + (self._context.settings.join_window or math.inf)
-        if flight.caller.deadline is not None:
-            give_up_at = min(give_up_at, flight.caller.deadline - _ANSWER_SECONDS)
-        while True:
-            # The turn is given up between rounds, so that a waiting add never blocks the promotion that
-            # frees it.
-            try:
-                async with asyncio.timeout_at(
-                    give_up_at if self._refusal and give_up_at < math.inf else None
-                ):
-                    await self._turn.acquire()
-            except TimeoutError:
-                break
-            try:
-                if (reply := await self._round()) is not None:
-                    return reply
-            finally:
-                self._turn.release()
-            if not self._may_send:
-                give_up_at = min(give_up_at, now() + (self._context.settings.retry_window or math.inf))
-            await flight.hold(min(now() + _POLL_SECONDS, give_up_at))
-            if now() >= give_up_at - _POLL_SECONDS / 2:
-                break
-        raise RpcError(self._refusal or outcomes.OUTCOME_UNKNOWN)
-
-    async def _round(self) -> bytes | None:
-        listed = await self._list()
-        if made := self._reply_if_made(listed):
-            return made
-        # etcd counts learners only once the change is in its log, so each try would cost a raft entry.
-        if not self._may_send or (listed is not None and learners(listed) >= self._learner_limit):
-            return None
-
-        if self._pending:
-            self._context.emit(Retried(self._flight.method.name, self._pending, ""))
-        # A flight of its own, so that an election minutes ago has not used up the retry window.
-        flight = Flight(self._context, self._flight.method, self._flight.caller, self._flight.size)
-        attempts = _attempts(flight, self._change.request, self._seconds)
+    async def run(self) -> None:
+        context, client, story = self._context, self._client, self._client.story
+        result: Reply | Failure = outcomes.OUTCOME_UNKNOWN
         try:
-            return await attempts.run()
+            result = Reply(await self._follow_steps())
         except RpcError as error:
-            if attempts.ledger.in_doubt:
-                await self._lost(attempts, error, listed)
-                return None
-            return await self._refused(error, listed)
+            result = error.failure
+        except Exception as error:
+            result = context.report_bug(error, client.method.name)
         finally:
-            self._flight.troubled(flight.trouble, math.inf)
+            self._end_turn()
+            context.members.probe_now()
+            if self._join.in_doubt:
+                resolution = Resolution.APPLIED if isinstance(result, Reply) else Resolution.UNRESOLVED
+                context.emit(WriteDoubted(client.method.name, resolution))
+        # Lists and other callers' turns are time spent on etcd too, not the proxy's overhead.
+        story.upstream_seconds = context.now() - client.arrived_at - story.held_seconds
+        client.answer(result)
 
-    async def _lost(
-        self, attempts: Attempts[bytes], error: RpcError, listed: pb.MemberListResponse | None
-    ) -> None:
-        self.in_doubt = True
-        if listed is None or not outcomes.verdict_of(error.failure, methods.Safety.WRITE).passes:
-            raise error
-        self._pending = outcomes.reason_of(attempts.last_failure or error.failure)
-        self._before_doubt = self._before_doubt or listed
-        self._seconds *= 2
-        self._may_send = self._change.repeatable or await self._was_delivered(attempts)
-
-    async def _was_delivered(self, attempts: Attempts[bytes]) -> bool:
-        """Whether a copy that timed out is past etcd's door: a later call on its connection has passed.
-
-        Then raft has dropped it or has it in the log, ahead of the next copy, which etcd would refuse for its
-        peer URLs. A copy that is still on its way could instead bring the member back after its removal.
-        """
-        connection, failure = attempts.last_connection, attempts.last_failure
-        if connection is None or failure is None or failure.code is not Code.DEADLINE_EXCEEDED:
-            return False
-        if connection.member.roaming:
-            return False  # The later call could take another path.
+    async def _follow_steps(self) -> bytes:
+        settings, deadline = self._context.settings, self._client.caller.deadline
+        steps = self._join.steps(self._context.now(), deadline, settings.join_window, settings.retry_window)
         try:
-            metadata = connection.metadata_for(self._flight.caller, needs_leader=True)
-            await catch_up(connection.calls, metadata, self._seconds)
-        except RpcError:
-            return False
-        return True
+            step = next(steps)
+            while True:
+                step = steps.send(await self._take(step))
+        except StopIteration as end:
+            return bytes(end.value)
 
-    async def _refused(self, error: RpcError, listed: pb.MemberListResponse | None) -> bytes | None:
-        message = error.failure.message
-        if self._change.waits_its_turn and message in outcomes.JOIN_REFUSALS:
-            self._refusal, self._pending = error.failure, outcomes.JOIN_REFUSALS[message]
-            self._flight.troubled(self._pending, math.inf)
-            if message == outcomes.TOO_MANY_LEARNERS and listed is not None:
-                self._learner_limit = max(1, learners(listed), learners(await self._list() or listed))
-            return None
-        # "Already exists" may be the work of our own earlier copy.
-        if self.in_doubt and (made := self._reply_if_made(await self._list())):
-            return made
-        raise error
+    async def _take(self, step: Step) -> Result:
+        failure = None
+        match step:
+            case Ask():
+                return await self._ask(step)
+            case TakeTurn(until):
+                failure = await self._take_turn(until)
+            case EndTurn():
+                self._end_turn()
+            case FollowUp(seconds):
+                failure = await self._follow_up(seconds)
+            case Pause(until):
+                failure = await self._pause(until)
+        return Result(self._context.now(), failure=failure)
 
-    def _reply_if_made(self, listed: pb.MemberListResponse | None) -> bytes | None:
-        if self._before_doubt is None or listed is None:
-            return None
-        return self._change.reply_if_made(self._before_doubt, listed)
+    async def _ask(self, step: Ask) -> Result:
+        context, client = self._context, self._client
+        # It arrives now, so that an election minutes ago has not used up the retry window.
+        story = CallEnded(step.method.name, None, None)
+        delivery = Delivery(
+            context.world, step.method, step.plan, step.request, client.caller, context.now(), story
+        )
+        delivery.attempt_seconds = step.attempt_seconds
+        result = await deliver(context, delivery)
+        client.story.trouble = client.story.trouble or story.trouble
+        self._last_member = delivery.last_member
+        if isinstance(result, Reply):
+            return Result(context.now(), result.body)
+        return Result(context.now(), b"", result, delivery.ledger.in_doubt, delivery.last_failure)
 
-    async def _list(self) -> pb.MemberListResponse | None:
-        """The current members, or None if the caller may not list them."""
-
-        async def send(
-            connection: MemberLinks, path: str, body: bytes, metadata: Metadata, left: float | None
-        ) -> bytes:
-            await catch_up(connection.calls, metadata, left)  # etcd 3.4 has no linearizable list.
-            return await connection.calls.unary(path, body, metadata, left)
-
-        flight = Flight(self._context, methods.MEMBER_LIST, self._flight.caller)
+    async def _take_turn(self, until: float) -> Failure | None:
         try:
-            return pb.MemberListResponse.FromString(
-                await Attempts(flight, methods.REPEATABLE, _LINEARIZABLE, send).run()
-            )
+            async with asyncio.timeout_at(until if until < math.inf else None):
+                self._has_turn = await self._turn.acquire()
+        except TimeoutError:
+            return outcomes.DEADLINE_PASSED
+        return None
+
+    def _end_turn(self) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            self._turn.release()
+
+    async def _follow_up(self, seconds: float) -> Failure | None:
+        members, member = self._context.members, self._last_member
+        # Behind a balancer, the later call could take another path.
+        if member is None or member.roaming or member not in members.cluster.members:
+            return outcomes.OUTCOME_UNKNOWN
+        links = members.links_of(member)
+        try:
+            await catch_up(links.calls, links.metadata_for(self._client.caller, needs_leader=True), seconds)
         except RpcError as error:
-            if was_answered(error):
-                return None
-            raise
+            return error.failure
+        return None
+
+    async def _pause(self, until: float) -> Failure | None:
+        world, now = self._context.world, self._context.now
+        if not world.hold(self._size):
+            return outcomes.HOLD_FULL
+        since = now()
+        try:
+            await asyncio.sleep(until - since)
         finally:
-            self._flight.troubled(flight.trouble, math.inf)
+            world.holds.leave(self._size)
+            self._client.story.held_seconds += now() - since
+        return None

@@ -29,7 +29,7 @@ class OneRead:
         done: Callable[[bytes, Failure | None], None],
     ) -> None:
         self._done = done
-        self.cancel = links.streams.call(RANGE.path, metadata, deadline, QUORUM_READ, self).cancel  # type: ignore[attr-defined]
+        self.cancel = links.streams.call(RANGE.path, metadata, deadline, QUORUM_READ, self).cancel
 
     def on_reply(self, reply: bytes) -> None:
         self._done(reply, None)
@@ -66,7 +66,7 @@ class Host:
         """A dead connection looks just like a quiet watch, so silence is reported for `Members` to judge."""
         loop, link = self._context.loop, self.links.streams
         self._listening = loop.call_later(_SILENCE_SECONDS, self._listen)
-        silent_since = max(link.heard_at, self._since)  # type: ignore[attr-defined]
+        silent_since = max(link.heard_at, self._since)
         if loop.time() - silent_since >= _SILENCE_SECONDS:
             self._context.members.overdue(self.links, link, silent_since, write=False)
 

@@ -273,9 +273,9 @@ class _Stream:
         links = self._host.links
         metadata = links.metadata_for(self._caller, needs_leader=True)
         # No deadline: the stream's own timer ends it, and a member should not be blamed for that.
-        self._upstream = links.streams.stream(self._method.path, metadata, None, _Sink(self))  # type: ignore[call-arg, assignment]
+        self._upstream = links.streams.stream(self._method.path, metadata, None, _Sink(self))
         if not self._client.writable:
-            self._upstream.pause()  # type: ignore[union-attr]
+            self._upstream.pause()
 
     def _close(self) -> None:
         if self._check is not None:

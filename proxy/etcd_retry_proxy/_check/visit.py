@@ -7,13 +7,13 @@ from typing import Final
 
 from google.protobuf.message import DecodeError, Message
 
+from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Code, Metadata, Origin, RpcError
 from etcd_retry_proxy._ports import Link
-from etcd_retry_proxy._transport.one_call import ask
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _AUTH_IS_OFF: Final = "etcdserver: authentication is not enabled"

@@ -1,6 +1,6 @@
 """Which calls start now, which wait and which are refused, when they come faster than one core can work.
 
-A *turn* is one pass over all that the transport has ready. Starting only a few calls in each keeps turns
+A *turn* is one pass over all that the transport has ready. Starting only so many calls in each keeps turns
 short, and so keeps probes and streams moving. No count of calls in flight could do that: it cannot tell a
 busy proxy from a slow etcd.
 """
@@ -12,12 +12,13 @@ from typing import Final, Generic, TypeVar
 Call = TypeVar("Call")
 
 CALLS_PER_TURN: Final = 64
-# A stream passes a message in two turns, however long they are, and each write can bring it one.
-_TURNS_PER_MESSAGE: Final = 2
-# Few enough that a rush is noticed at once. With 1, each call of a trickle would have to time a turn.
-_CALLS_BESIDE_STREAMS: Final = 4
+_MOST_CALLS_PER_TURN: Final = 512
+# Well above what a call costs, so that calls alone never make a turn long enough to raise the allowance.
+_TURN_SECONDS_PER_CALL: Final = 0.0005
 _PATIENT_SECONDS: Final = 64.0
 _HOPELESS_SECONDS: Final = 0.25
+_SUSTAINED_SECONDS: Final = 5.0
+_CALM_SECONDS: Final = 2.0
 
 
 class Admission(Generic[Call]):
@@ -32,19 +33,9 @@ class Admission(Generic[Call]):
         """Each call, with the time after which it is refused."""
         self.waiting = 0
         self._excess: list[Call] = []
-        self._allowance = CALLS_PER_TURN
-        self._turn = 0
-        self._started_in = 0
-        self._streamed_in = -math.inf
-
-    @property
-    def spent(self) -> bool:
-        """Whether no call may start until `turn_ended`."""
-        return not self._allowance
-
-    def start(self) -> None:
-        self._allowance -= 1
-        self._started_in = self._turn
+        self.allowance = CALLS_PER_TURN
+        """How many more calls may start. At 0, they `wait` until `turn_ended`."""
+        self._refusing_since = self._refused_at = -math.inf
 
     def wait(self, call: Call, timeout: float | None, now: float) -> None:
         """Queue a call. If that is one too many, the last of the longest lane is refused at the turn's end.
@@ -52,7 +43,7 @@ class Admission(Generic[Call]):
         Refusals cost much less in a row than one by one among other work.
         """
         timeout = math.inf if timeout is None else timeout
-        lane = self._lanes[int(min(timeout, _PATIENT_SECONDS)).bit_length()]
+        lane = self._lanes[int(min(max(timeout, 0), _PATIENT_SECONDS)).bit_length()]
         full = self.waiting >= self._max_waiting
         if full and 2 * len(lane) >= self.waiting:
             self._excess.append(call)  # No other lane can be longer.
@@ -64,24 +55,14 @@ class Admission(Generic[Call]):
         else:
             self.waiting += 1
 
-    def streamed(self) -> None:
-        """A stream has passed a message, and may have more."""
-        self._streamed_in = self._turn
-
-    def turn_ended(self, now: float) -> tuple[list[Call], list[Call]]:
+    def turn_ended(self, turn_seconds: float, now: float) -> tuple[list[Call], list[Call]]:
         """The waiting calls to start, and those to refuse."""
-        if self._turn - self._streamed_in >= _TURNS_PER_MESSAGE:
-            self._allowance = CALLS_PER_TURN
-        elif self.waiting:
-            # Fewer calls than messages, or a watch would fall further and further behind the writes.
-            self._allowance = int(self._turn - self._started_in >= _TURNS_PER_MESSAGE)
-        else:
-            self._allowance = _CALLS_BESIDE_STREAMS
-        self._turn += 1
-
+        # Busy watches make turns long. That is no overload by calls, which keep their share of the time.
+        share = int(turn_seconds / _TURN_SECONDS_PER_CALL)
+        self.allowance = min(max(share, CALLS_PER_TURN), _MOST_CALLS_PER_TURN)
         started = []
         refused, self._excess = self._excess, []
-        while self.waiting and self._allowance:
+        while self.waiting and self.allowance:
             name = next(iter(self._lanes))
             lane = self._lanes.pop(name)
             if not lane:
@@ -93,5 +74,14 @@ class Admission(Generic[Call]):
                 refused.append(call)
             else:
                 started.append(call)
-                self.start()
+                self.allowance -= 1
+        if refused:
+            if now - self._refused_at > _CALM_SECONDS:
+                self._refusing_since = now
+            self._refused_at = now
         return started, refused
+
+    def is_shedding(self, now: float) -> bool:
+        """Whether calls have been refused for some seconds on end, and still are."""
+        lasted = self._refused_at - self._refusing_since
+        return now - self._refused_at <= _CALM_SECONDS and lasted >= _SUSTAINED_SECONDS

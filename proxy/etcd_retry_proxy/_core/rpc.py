@@ -33,6 +33,13 @@ class Origin(StrEnum):
     PROXY = "proxy"
 
 
+@dataclass(slots=True)
+class Reply:
+    """A call's answer, when its status is OK."""
+
+    body: bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     """A call's status, when it is not OK."""

@@ -3,6 +3,8 @@
 import re
 from typing import Final
 
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
 Version = tuple[int, ...]
 
 # Each fix, as the first release of each line that has it (etcd's CHANGELOG). Later lines have it too.
@@ -23,3 +25,12 @@ def parse_version(text: str) -> Version:
 
 def has(version: Version, fix: tuple[Version, ...]) -> bool:
     return version >= fix[-1] or any(version[:2] == first[:2] and version >= first for first in fix)
+
+
+def with_version_at_most(status: bytes, lowest: Version) -> bytes:
+    """A Status reply that names no version above `lowest`."""
+    reply = pb.StatusResponse.FromString(status)
+    if not lowest or parse_version(reply.version) <= lowest:
+        return status
+    reply.version = ".".join(map(str, lowest))
+    return reply.SerializeToString()

@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
-from etcd_retry_proxy._awaitable_ports import Link
+from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._lab.report import Report, Request
-from etcd_retry_proxy._transport.upstream import dial
+from etcd_retry_proxy._ports import Link
+from etcd_retry_proxy._transport.grpcio import dial
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _DEADLINE_SECONDS = 10
@@ -113,7 +114,7 @@ class Load(Users):
     async def _call(self, link: Link, operation: str, method: str, request: bytes) -> bytes:
         start, error = time.monotonic(), None
         try:
-            return await link.unary(f"/etcdserverpb.KV/{method}", request, (), _DEADLINE_SECONDS)
+            return await ask(link, f"/etcdserverpb.KV/{method}", request, (), _DEADLINE_SECONDS)
         except RpcError as failed:
             error = failed.failure.message
             raise

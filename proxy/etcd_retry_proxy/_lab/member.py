@@ -9,15 +9,15 @@ from pathlib import Path
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from etcd_retry_proxy._awaitable_ports import Link
+from etcd_retry_proxy._asking import ask, each_message
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
 from etcd_retry_proxy._lab import disk
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import LocalError, Process
 from etcd_retry_proxy._lab.scrape import Metrics, http_get
-from etcd_retry_proxy._ports import Pem
-from etcd_retry_proxy._transport.upstream import dial
+from etcd_retry_proxy._ports import Link, Pem
+from etcd_retry_proxy._transport.grpcio import dial
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _NEEDS_LOGIN = ("etcdserver: user name is empty", "etcdserver: invalid auth token")
@@ -180,18 +180,15 @@ class Member:
 
     async def snapshot(self, file: Path) -> None:
         await self.status()  # Logs in, if that is needed.
-        async with self._link() as link:
-            stream = link.stream("/etcdserverpb.Maintenance/Snapshot", self._token, 120)
-            try:
-                await stream.send(b"")
-                await stream.half_close()
-                with file.open("wb") as output:
-                    while (chunk := await stream.receive()) is not None:
-                        for field in UnknownFieldSet(pb.Reply.FromString(chunk)):  # type: ignore[attr-defined]
-                            if field.field_number == _SNAPSHOT_BLOB_FIELD:
-                                output.write(field.data)
-            finally:
-                stream.cancel()
+        with file.open("wb") as output:
+
+            def write(chunk: bytes) -> None:
+                for field in UnknownFieldSet(pb.Reply.FromString(chunk)):  # type: ignore[attr-defined]
+                    if field.field_number == _SNAPSHOT_BLOB_FIELD:
+                        output.write(field.data)
+
+            async with self._link() as link:
+                await each_message(link, "/etcdserverpb.Maintenance/Snapshot", self._token, 120, write)
 
     async def metrics(self) -> Metrics:
         return Metrics((await http_get(self._metrics_authority, "/metrics"))[1])
@@ -208,14 +205,14 @@ class Member:
         path, body = f"/etcdserverpb.{method}", request.SerializeToString() if request else b""
         async with self._link(timeout) as link:
             try:
-                return await link.unary(path, body, self._token, timeout)
+                return await ask(link, path, body, self._token, timeout)
             except RpcError as error:
                 if self.root_password is None or not error.failure.message.endswith(_NEEDS_LOGIN):
                     raise
             login = pb.AuthenticateRequest(name="root", password=self.root_password).SerializeToString()
-            reply = await link.unary("/etcdserverpb.Auth/Authenticate", login, (), timeout)
+            reply = await ask(link, "/etcdserverpb.Auth/Authenticate", login, (), timeout)
             self._token = (("token", pb.AuthenticateResponse.FromString(reply).token),)
-            return await link.unary(path, body, self._token, timeout)
+            return await ask(link, path, body, self._token, timeout)
 
     @contextlib.asynccontextmanager
     async def _link(self, timeout: float = 5) -> AsyncIterator[Link]:

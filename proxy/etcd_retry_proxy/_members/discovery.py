@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 
-from etcd_retry_proxy._awaitable_ports import Dial
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.cluster.discovery import discovered
 from etcd_retry_proxy._core.cluster.member import Member
@@ -11,6 +10,7 @@ from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._members.prober import Prober
 from etcd_retry_proxy._members.saved_members import SavedMembers
+from etcd_retry_proxy._ports import Dial
 from etcd_retry_proxy._waiting import wait_for_event
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 

@@ -4,12 +4,13 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Final
 
-from etcd_retry_proxy._awaitable_ports import Link
+from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._core import metadata as md
 from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.retry.methods import RANGE, Safety
 from etcd_retry_proxy._core.retry.outcomes import ANSWER, verdict_of
 from etcd_retry_proxy._core.rpc import Caller, Metadata, RpcError
+from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 QUORUM_READ: Final = pb.RangeRequest(key=b"health", count_only=True).SerializeToString()
@@ -50,7 +51,7 @@ class MemberLinks:
 async def catch_up(link: Link, metadata: Metadata, timeout: float | None) -> None:
     """Return once the member has applied everything that was committed before this call."""
     try:
-        await link.unary(RANGE.path, QUORUM_READ, metadata, timeout)
+        await ask(link, RANGE.path, QUORUM_READ, metadata, timeout)
     except RpcError as error:
         if not was_answered(error):
             raise

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
-from etcd_retry_proxy._awaitable_ports import Link
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.cluster import summary
 from etcd_retry_proxy._core.cluster.member import Member
@@ -11,11 +10,10 @@ from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.records import Emit, MemberLevels, Restored
 from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._core.retry.outcomes import WRONG_CLUSTER, Verdict
-from etcd_retry_proxy._core.rpc import Failure, RpcError
+from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.links import MemberLinks
+from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-_HEADER_TAG = 0x0A
 
 
 class Members:
@@ -87,25 +85,12 @@ class Members:
             connection.probe_now()
 
     def attempt_failed(self, member: Member, verdict: Verdict, failure: Failure | None = None) -> None:
+        member.roaming |= failure is WRONG_CLUSTER
         self.probe_now()
         if verdict.stale_view:
             was_doubted, member.doubted_at = member.doubted, self._now()
             if not was_doubted:
                 self.refresh()
-
-    def learn_from(self, member: Member, reply: bytes) -> None:
-        """Read a reply's header, which comes first, and nothing else of it."""
-        if len(reply) < 2 or reply[0] != _HEADER_TAG or reply[1] > 0x7F:
-            return
-        header = pb.Header.FromString(reply[2 : 2 + reply[1]])
-        report = member.report
-        if header.member_id != report.member_id or header.cluster_id != report.cluster_id:
-            member.roaming |= bool(header.member_id)
-            if header.cluster_id not in (0, report.cluster_id):
-                raise RpcError(WRONG_CLUSTER)
-        self.cluster.saw_revision(member, header.revision)
-        if header.raft_term > self.cluster.term:
-            self.probe_now()
 
     def refresh(self) -> None:
         cluster, now = self.cluster, self._now()

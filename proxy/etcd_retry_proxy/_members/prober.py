@@ -7,13 +7,13 @@ from typing import Final
 
 from google.protobuf.message import DecodeError
 
-from etcd_retry_proxy._awaitable_ports import Dial, Link
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Member, Probe, Report, Roster, State
 from etcd_retry_proxy._core.rpc import Origin, RpcError
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._members.probes import Probes
+from etcd_retry_proxy._ports import Dial, Link
 from etcd_retry_proxy._waiting import first_of, wait_for_event
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 

@@ -3,17 +3,17 @@
 from functools import lru_cache
 from typing import Final
 
-from etcd_retry_proxy._awaitable_ports import Link
+from etcd_retry_proxy._asking import ask, first_message
 from etcd_retry_proxy._core.cluster.member import Report
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.records import Problem
 from etcd_retry_proxy._core.retry import methods
-from etcd_retry_proxy._core.retry.outcomes import REOPEN
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
 from etcd_retry_proxy._core.versions import parse_version
 from etcd_retry_proxy._members.links import QUORUM_READ, was_answered
 from etcd_retry_proxy._members.login import Login
 from etcd_retry_proxy._members.members import Members
+from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 # Past etcd's own request timeout, which is 15 s with a 5 s election timeout.
@@ -63,18 +63,11 @@ class Probes:
 
     async def header(self) -> pb.Header:
         """Who the member is and how far it has come. The refusal of an empty watch says so, to anyone."""
-        stream = self._link.stream(methods.WATCH.path, (), _TIMEOUT_SECONDS)
-        try:
-            await stream.send(_EMPTY_WATCH)
-            refusal = await stream.receive()
-        finally:
-            stream.cancel()
-        if refusal is None:
-            raise RpcError(REOPEN)
+        refusal = await first_message(self._link, methods.WATCH.path, _EMPTY_WATCH, (), _TIMEOUT_SECONDS)
         return pb.Reply.FromString(refusal).header
 
     async def _send(self, method: methods.Method, request: bytes, metadata: Metadata) -> bytes:
-        return await self._link.unary(method.path, request, metadata, _TIMEOUT_SECONDS)
+        return await ask(self._link, method.path, request, metadata, _TIMEOUT_SECONDS)
 
 
 @lru_cache  # A member that has applied nothing since repeats its Status to the byte.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Final, NamedTuple
 
+from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Origin, RpcError
 from etcd_retry_proxy._ports import Link, Pem
-from etcd_retry_proxy._transport.one_call import ask
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _TIMEOUT_SECONDS: Final = 2.0

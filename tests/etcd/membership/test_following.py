@@ -8,7 +8,7 @@ from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._lab.load import Load
-from etcd_retry_proxy._transport.upstream import dial
+from etcd_retry_proxy._transport.grpcio import dial
 from tests.etcd.membership.looking import NO_HEALTH_WAIT, endpoints, serving, wait_for_states
 from tests.support import eventually
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -99,9 +100,10 @@ async def open_rig(*flags, etcd_flags=(), version=None, constants=None):
     async with contextlib.AsyncExitStack() as stack:
         enter, env = stack.enter_async_context, {}
         if constants:
-            env["PYTHONPATH"] = stack.enter_context(tempfile.TemporaryDirectory())
-            Path(env["PYTHONPATH"], "sitecustomize.py").write_text(
-                f"from etcd_retry_proxy._calls import slots\nvars(slots).update({constants!r})\n"
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+            Path(folder, "sitecustomize.py").write_text(
+                f"from etcd_retry_proxy._members import slots\nvars(slots).update({constants!r})\n"
             )
         cluster = await enter(one_member(*etcd_flags, version=version))
         relay = await enter(Relay(cluster.urls))

@@ -1,65 +1,64 @@
-"""One call's attempts, and what they allow: to send again, to wait, or to answer."""
-
-from typing import Generic, TypeVar
+"""One request's attempts, and what they allow: to send it again, to wait, or to answer."""
 
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core.retry import txn
 from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.retry.outcomes import Outcome, Verdict, as_unknown
-from etcd_retry_proxy._core.rpc import Failure
+from etcd_retry_proxy._core.rpc import Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-Reply = TypeVar("Reply")
 
-
-class Ledger(Generic[Reply]):
+class Ledger:
     """Unknown is sticky: once a write's attempt is unknown, it ends in a proven success or as unknown."""
+
+    # Defaults that the usual call, with its one attempt, never sets.
+    answer: Reply | Failure | None = None
+    """What the caller is to be told, once that is known."""
+    overlapped = False
+    """A guarded Txn was sent while an earlier attempt was in doubt."""
+    applied = False
+    """One of its overlapping attempts succeeded."""
+    _unknown: Failure | None = None
+    _refusal: Reply | Failure | None = None
+    """An attempt's final "no". It is the answer only if no other attempt can have applied."""
+    _stopped = False
 
     def __init__(self, safety: Safety, request: bytes) -> None:
         self._safety = safety
         self._request = request
         self._open = 0
-        self._unknown: Failure | None = None
-        self._refusal: Reply | Failure | None = None
-        """An attempt's final "no". It is the call's answer only if no other attempt can have applied."""
-        self._stopped = False
-        self.result: Reply | Failure | None = None
-        """The call's answer, once there is one."""
-        self.overlapped = False
-        """A guarded Txn was sent while an earlier copy was in doubt."""
-        self.applied = False
-        """One of its overlapping copies succeeded."""
 
     @property
     def in_doubt(self) -> bool:
         """Whether some attempt may have changed etcd, or still may."""
-        return self._safety is not Safety.REPEATABLE and (self._open > 0 or self._unknown is not None)
+        return (self._open > 0 or self._unknown is not None) and self._safety is not Safety.REPEATABLE
 
     @property
     def may_send(self) -> bool:
         return not self._stopped and (not self.in_doubt or self._is_guarded())
 
     def sent(self) -> None:
-        self.overlapped |= self.in_doubt
+        if self.in_doubt:
+            self.overlapped = True
         self._open += 1
 
     def answered(self, reply: Reply) -> None:
         self._open -= 1
         if not self.overlapped:
-            self.result = reply
-        elif isinstance(reply, bytes) and pb.TxnResponse.FromString(reply).succeeded:
+            self.answer = reply
+        elif pb.TxnResponse.FromString(reply.body).succeeded:
             # A guarded Txn can apply only once, so any success is true.
-            self.result, self.applied = reply, True
+            self.answer, self.applied = reply, True
         else:
-            # The compare may have failed against our own earlier copy.
+            # The compare may have failed against our own earlier attempt.
             self._refuse(reply)
 
     def failed(self, failure: Failure, verdict: Verdict) -> None:
         self._open -= 1
         if self._safety is Safety.REPEATABLE:
             if not verdict.passes:
-                self.result = failure
+                self.answer = failure
         elif verdict.outcome is Outcome.FINAL:
             self._refuse(failure)
         else:
@@ -68,8 +67,8 @@ class Ledger(Generic[Reply]):
                 self._stopped |= not (verdict.passes and self._is_guarded())
             self._conclude()
 
-    def abandon(self, failure: Failure) -> Failure:
-        """The error with which to give up, for the reason that `failure` states."""
+    def give_up(self, failure: Failure) -> Failure:
+        """The error with which to stop waiting, for the reason that `failure` states."""
         return as_unknown(self._unknown or failure) if self.in_doubt else failure
 
     def _refuse(self, refusal: Reply | Failure) -> None:
@@ -78,7 +77,7 @@ class Ledger(Generic[Reply]):
 
     def _conclude(self) -> None:
         if self._stopped and not self._open and not self.applied:
-            self.result = as_unknown(self._unknown) if self._unknown else self._refusal
+            self.answer = as_unknown(self._unknown) if self._unknown else self._refusal
 
     def _is_guarded(self) -> bool:
         try:

@@ -1,7 +1,7 @@
 """The method table: where each call goes, and whether it may be sent again."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Final
 
@@ -42,25 +42,52 @@ class Shape(StrEnum):
     TWO_WAY = "two-way stream"
 
 
-@dataclass(frozen=True, slots=True)
+class Check(StrEnum):
+    """Why a linearizable read goes to the member before the request does."""
+
+    FRESHNESS = "freshness"
+    """The method reads the member's own state, which must first hold every acknowledged write."""
+    TOKEN = "token"
+    """An error from inside the method proves nothing, so the caller's token is tried beforehand."""
+
+
+@dataclass(slots=True)
 class Plan:
     route: Route
     safety: Safety
+    linearizable: bool = False
+    """Its reply cannot be older than any that was given before it was sent."""
+    quick: bool = False
+    """It asks for little work, so the time that it takes says something of the member."""
     blocks: bool = False
     """Waits on other clients by design, so no amount of silence means that it is stuck."""
+    check: Check | None = None
+    settled_elsewhere: bool = False
+    """A receipt or the member list will resolve an unknown outcome."""
+    to_leader: bool = field(init=False)
+    needs_leader: bool = field(init=False)
+    is_quick_write: bool = field(init=False)
 
-    @property
-    def needs_leader(self) -> bool:
-        return self.route is Route.LEADER or self.route is Route.FIRST
+    def __post_init__(self) -> None:
+        self.to_leader = self.route in (Route.LEADER, Route.SURE_LEADER)
+        self.needs_leader = self.to_leader or self.route is Route.FIRST
+        self.is_quick_write = self.quick and self.to_leader
 
 
-READ: Final = Plan(Route.FIRST, Safety.REPEATABLE)
+READ: Final = Plan(Route.FIRST, Safety.REPEATABLE, linearizable=True, quick=True)
+LIST: Final = Plan(Route.FIRST, Safety.REPEATABLE, linearizable=True)
 LOCAL_READ: Final = Plan(Route.LOCAL, Safety.REPEATABLE)
 REPEATABLE: Final = Plan(Route.LEADER, Safety.REPEATABLE)
-WRITE: Final = Plan(Route.LEADER, Safety.WRITE)
-TXN: Final = Plan(Route.LEADER, Safety.TXN)
-_COMPOUND: Final = Plan(Route.LEADER, Safety.COMPOUND)
-_BLOCKING: Final = Plan(Route.LEADER, Safety.COMPOUND, blocks=True)
+WRITE: Final = Plan(Route.SURE_LEADER, Safety.WRITE)
+KEY_WRITE: Final = replace(WRITE, linearizable=True, quick=True)
+TXN: Final = replace(KEY_WRITE, safety=Safety.TXN)
+WRAPPED_WRITE: Final = replace(KEY_WRITE, settled_elsewhere=True)
+_MEMBER_READ: Final = Plan(Route.FIRST, Safety.REPEATABLE)
+_STREAMED_LIST: Final = replace(_MEMBER_READ, check=Check.FRESHNESS)
+_BACKUP: Final = Plan(Route.BACKUP, Safety.REPEATABLE, check=Check.FRESHNESS)
+_COMPOUND: Final = Plan(Route.SURE_LEADER, Safety.COMPOUND, check=Check.TOKEN)
+_BLOCKING: Final = replace(_COMPOUND, blocks=True)
+_UNLISTED: Final = replace(_BLOCKING, check=None)
 _OURS: Final = Plan(Route.NOWHERE, Safety.REPEATABLE)
 
 
@@ -81,6 +108,11 @@ class Method:
             return self.plan  # etcd words the refusal.
 
 
+def _kind_of_read(request: bytes) -> Plan | None:
+    read = pb.RangeRequest.FromString(request)
+    return LOCAL_READ if read.serializable else LIST if read.range_end else None
+
+
 def _serializable(request: bytes) -> Plan | None:
     return LOCAL_READ if pb.RangeRequest.FromString(request).serializable else None
 
@@ -89,7 +121,9 @@ def _read_only(request: bytes) -> Plan | None:
     parsed = pb.TxnRequest.FromString(request)
     if not txn.is_read_only(parsed):
         return None
-    return LOCAL_READ if txn.is_serializable(parsed) else READ
+    if txn.is_serializable(parsed):
+        return LOCAL_READ
+    return LIST if any(op.range.range_end for op in (*parsed.success, *parsed.failure)) else READ
 
 
 def _any_lease_id(request: bytes) -> Plan | None:
@@ -122,13 +156,13 @@ def _add(
     return method
 
 
-RANGE: Final = _add("KV/Range", READ, unless=_serializable)
-RANGE_STREAM: Final = _add("KV/RangeStream", READ, Shape.SERVER_STREAM, unless=_serializable)
-PUT: Final = _add("KV/Put", WRITE)
-DELETE_RANGE: Final = _add("KV/DeleteRange", WRITE)
+RANGE: Final = _add("KV/Range", READ, unless=_kind_of_read)
+RANGE_STREAM: Final = _add("KV/RangeStream", _STREAMED_LIST, Shape.SERVER_STREAM, unless=_serializable)
+PUT: Final = _add("KV/Put", KEY_WRITE)
+DELETE_RANGE: Final = _add("KV/DeleteRange", KEY_WRITE)
 TRANSACTION: Final = _add("KV/Txn", TXN, unless=_read_only)
 _add("KV/Compact", WRITE)
-WATCH: Final = _add("Watch/Watch", READ, Shape.TWO_WAY)
+WATCH: Final = _add("Watch/Watch", _MEMBER_READ, Shape.TWO_WAY)
 LEASE_GRANT: Final = _add("Lease/LeaseGrant", WRITE, unless=_any_lease_id)
 LEASE_REVOKE: Final = _add("Lease/LeaseRevoke", WRITE)
 KEEP_ALIVE: Final = _add("Lease/LeaseKeepAlive", REPEATABLE, Shape.TWO_WAY)
@@ -141,9 +175,9 @@ MEMBER_REMOVE: Final = _add("Cluster/MemberRemove", WRITE)
 MEMBER_UPDATE: Final = _add("Cluster/MemberUpdate", WRITE)
 # kube-apiserver turns features on from this one answer.
 STATUS: Final = _add("Maintenance/Status", Plan(Route.OLDEST, Safety.REPEATABLE))
-_add("Maintenance/Hash", READ)
-_add("Maintenance/HashKV", READ)
-_add("Maintenance/Snapshot", READ, Shape.SERVER_STREAM)
+_add("Maintenance/Hash", _MEMBER_READ)
+_add("Maintenance/HashKV", _MEMBER_READ)
+_add("Maintenance/Snapshot", _BACKUP, Shape.SERVER_STREAM)
 _add("Maintenance/Alarm", WRITE, unless=_only_asks)
 _add("Maintenance/Downgrade", WRITE, unless=_only_asks)
 _add("Maintenance/MoveLeader", WRITE)
@@ -161,15 +195,17 @@ _add("Lock/Unlock", _COMPOUND, package="v3lockpb")
 _add("Election/Campaign", _BLOCKING, package="v3electionpb")
 _add("Election/Proclaim", _COMPOUND, package="v3electionpb")
 _add("Election/Resign", _COMPOUND, package="v3electionpb")
-_add("Election/Leader", READ, package="v3electionpb")
-OBSERVE: Final = _add("Election/Observe", READ, Shape.SERVER_STREAM, package="v3electionpb")
+_add("Election/Leader", _MEMBER_READ, package="v3electionpb")
+OBSERVE: Final = _add("Election/Observe", _MEMBER_READ, Shape.SERVER_STREAM, package="v3electionpb")
 HEALTH_CHECK: Final = _add("Health/Check", _OURS, package="grpc.health.v1")
 HEALTH_WATCH: Final = _add("Health/Watch", _OURS, Shape.SERVER_STREAM, package="grpc.health.v1")
+
+KEY_READS: Final = (RANGE, TRANSACTION)
 
 
 def method_at(path: str) -> Method:
     """An unlisted method may be a write of any shape. All of them share one label."""
-    return METHODS.get(path) or Method(path, "other", _BLOCKING, Shape.TWO_WAY)
+    return METHODS.get(path) or Method(path, "other", _UNLISTED, Shape.TWO_WAY)
 
 
 def as_linearizable(method: Method, request: bytes) -> bytes:

@@ -27,6 +27,8 @@ class Verdict:
     """Another attempt could fare better."""
     stale_view: bool = False
     """The member is not what we took it for. The retry waits for a probe, and costs no budget."""
+    at_once: bool = False
+    """Nothing is wrong with the member. The retry goes another way, with no pause and no budget."""
 
 
 NO_LEADER: Final = "etcdserver: no leader"
@@ -41,9 +43,10 @@ LEASE_NOT_FOUND: Final = "etcdserver: requested lease not found"
 TOO_LARGE: Final = "etcdserver: request is too large"
 TOO_MANY_OPS: Final = "etcdserver: too many operations in txn request"
 PERMISSION_DENIED: Final = "etcdserver: permission denied"
+INVALID_TOKEN: Final = "etcdserver: invalid auth token"
 TOKEN_ERRORS: Final = frozenset(
     (
-        "etcdserver: invalid auth token",
+        INVALID_TOKEN,
         "etcdserver: revision of auth store is old",
         "etcdserver: user name is empty",
     )
@@ -60,6 +63,10 @@ JOIN_REFUSALS: Final = {
 ANSWER: Final = Verdict(Outcome.FINAL, "answer", passes=False)
 NEVER_SENT: Final = Verdict(Outcome.NOT_APPLIED, "never_sent", stale_view=True)
 CONNECTION_LOST: Final = Verdict(Outcome.UNKNOWN, "connection_lost")
+MEMBER_LAGS: Final = Verdict(Outcome.NOT_APPLIED, "future_revision", at_once=True)
+# A token is checked before anything is proposed (server/etcdserver/v3_server.go).
+TOKEN_UNKNOWN_THERE: Final = Verdict(Outcome.NOT_APPLIED, "token_unknown", at_once=True)
+_STALE: Final = Verdict(Outcome.UNKNOWN, "stale_reply", stale_view=True)
 # Guessing "not applied" could apply a write twice.
 UNLISTED: Final = Verdict(Outcome.UNKNOWN, "unlisted", passes=False)
 _TIMED_OUT: Final = Verdict(Outcome.UNKNOWN, "timed_out")
@@ -147,6 +154,8 @@ _FROM_WITHIN: Final = Verdict(Outcome.UNKNOWN, "inner_error")
 def verdict_of(failure: Failure, safety: Safety) -> Verdict:
     if failure.never_sent:
         return NEVER_SENT
+    if failure is STALE_REPLY:
+        return _STALE
     if verdict := TRANSIENT.get(failure.message):
         # Lock and Election give inner errors, which may follow a write, the code UNKNOWN.
         if safety is Safety.COMPOUND and failure.code is Code.UNKNOWN and verdict.passes:
@@ -171,6 +180,9 @@ CALLER_GAVE_UP: Final = _ours(Code.CANCELLED, "context canceled", "caller_gave_u
 REOPEN: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: the stream cannot be resumed; reopen it", "reopen")
 BUG: Final = _ours(Code.INTERNAL, "etcd-retry-proxy: internal error; see its log", "internal")
 WRONG_CLUSTER: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: another cluster answered", "wrong_cluster")
+STALE_REPLY: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: a member gave a stale reply", "stale_reply")
+BEHIND: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: a member lags behind", "future_revision")
+_REPLY_BROKE: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: the reply broke off; ask again", "reopen")
 ADDRESS_A_MEMBER: Final = _ours(
     Code.FAILED_PRECONDITION,
     "etcd-retry-proxy: Defragment blocks the member that gets it; address each member directly",
@@ -189,6 +201,17 @@ def as_unknown(failure: Failure) -> Failure:
     if etcds_own_timeout or (must_be_seen and failure.code not in _TRANSPORT_CODES):
         return failure
     return OUTCOME_UNKNOWN
+
+
+def of_unlisted_method(failure: Failure) -> Failure:
+    """What to tell the caller of a method that we do not know, which may be a write."""
+    unknown = verdict_of(failure, Safety.COMPOUND).outcome is Outcome.UNKNOWN
+    return as_unknown(failure) if unknown else failure
+
+
+def of_broken_reply(failure: Failure) -> Failure:
+    """What to tell the caller of a read whose reply broke off after its first part. clientv3 asks again."""
+    return DEADLINE_PASSED if failure.code is Code.DEADLINE_EXCEEDED else _REPLY_BROKE
 
 
 def reason_of(failure: Failure) -> str:

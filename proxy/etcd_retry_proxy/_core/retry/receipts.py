@@ -1,23 +1,33 @@
-"""Receipts: a write that records its own fate in a slot key, so that a lost reply can be settled.
+"""The messages of `--exactly-once`: a write that records its own fate in a slot, and the rebuilt reply.
 
-The write and its fence both require the slot to be at one revision, and both move it. So at most one of
-them ever applies, and the slot says which. docs/exactly-once.md has the whole argument.
+A *slot* is a key of the proxy's own. A *copy* is the client's write plus a compare on the slot's value and a
+put of "done" to it. A *settle* makes the same compare and puts "fenced". `settling` reads the results.
+
+The compare is on the value, never on a revision. Each member evaluates it by itself, and one whose revisions
+are off by one would skip every write that the others apply.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import lru_cache
 from itertools import pairwise
-from typing import Final, NamedTuple
+from typing import Final
 
 from google.protobuf.message import DecodeError
 
+from etcd_retry_proxy._core import versions
+from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.retry import methods, outcomes, txn
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-_DONE: Final = b"done "
-_FENCED: Final = b"fenced "
-_FREE: Final = b"free"
+DONE: Final = b"done "
+FENCED: Final = b"fenced "
+FREE: Final = b"free"
+COVERED: Final = (methods.PUT, methods.DELETE_RANGE, methods.TRANSACTION)
+_SUCCESS: Final = pb.TxnRequest.SUCCESS_FIELD_NUMBER
+_PUT: Final = pb.Op.PUT_FIELD_NUMBER
+_DELETE: Final = pb.Op.DELETE_FIELD_NUMBER
 # etcd's defaults. Lower limits show themselves as a refusal of the wrapped copy.
 _MAX_OPS: Final = 128
 _MAX_BYTES: Final = 3 * 512 * 1024 - 1024
@@ -29,6 +39,7 @@ class Skip(StrEnum):
     WRITING_FAILURE_BRANCH = "writing_failure_branch"
     NESTED_TXN = "nested_txn"
     READ_BETWEEN_WRITES = "read_between_writes"
+    READS_A_REVISION = "reads_a_revision"
     OVERLAPPING_WRITES = "overlapping_writes"
     COVERS_PREFIX = "covers_prefix"
     OP_LIMIT = "op_limit"
@@ -48,18 +59,12 @@ SKIP_BY_REFUSAL: Final = {
 """Refusals that the wrapping itself may have caused."""
 
 
-class Slot(NamedTuple):
+@dataclass(slots=True)
+class Slot:
     key: bytes
-    revision: int
+    value: bytes
     generation: int
     """Slots of an earlier lease or history are never used again."""
-
-
-class Fate(Enum):
-    APPLIED = auto()
-    FENCED = auto()
-    """It never applied, and now never can."""
-    UNPROVEN = auto()
 
 
 class Fence(Enum):
@@ -72,48 +77,55 @@ class Fence(Enum):
     """For a write that etcd has answered, and that therefore cannot apply later."""
 
 
-@dataclass(slots=True)
 class Write:
-    """A client's Put, DeleteRange or Txn, as a flat Txn whose reply can be rebuilt."""
+    """A client's Put, DeleteRange or Txn, as a flat Txn whose reply can be rebuilt.
 
-    method: methods.Method
-    body: pb.TxnRequest
-    encoded: bytes
+    It keeps the client's bytes only inside its latest copy, so a large write is in memory once.
+    """
+
+    __slots__ = ("_bytes", "_end", "_start", "method", "needs_rights_check")
+
+    def __init__(self, method: methods.Method, request: bytes, *, needs_rights_check: bool) -> None:
+        self.method = method
+        self.needs_rights_check = needs_rights_check
+        """Whether older members would check less of it inside a Txn than they do outside."""
+        self._bytes, self._start, self._end = request, 0, len(request)
 
     @property
-    def needs_rights_check(self) -> bool:
-        """Whether older members would check less of it inside a Txn than they do outside."""
-        return self.method is methods.PUT and bool(
-            self.body.success[0].put.prev_kv or self.body.success[0].put.lease
-        )
+    def size(self) -> int:
+        return self._end - self._start
+
+    @property
+    def request(self) -> bytes:
+        return self._bytes[self._start : self._end]
 
     def wrap(self, slot: Slot, attempt_id: bytes) -> bytes:
-        # Protobuf merges concatenated messages, which appends our ops last without copying the client's.
-        return self.encoded + _mark(slot, _DONE + attempt_id)
+        request = self.request
+        body = request
+        if self.method is not methods.TRANSACTION:
+            body = _field(_SUCCESS, _field(_PUT if self.method is methods.PUT else _DELETE, request))
+        self._start, self._end = len(body) - len(request), len(body)
+        # Protobuf merges concatenated messages, which puts our compare and ops after the client's.
+        self._bytes = body + _mark(slot, DONE + attempt_id)
+        return self._bytes
 
-    def unwrap(self, raw: bytes, slot: Slot) -> tuple[bytes, int] | None:
-        """The client's reply and the slot's revision after it; None if the slot had changed."""
-        reply = pb.TxnResponse.FromString(raw)
-        if reply.succeeded:
-            revision = reply.header.revision
-        elif [kv.mod_revision for kv in reply.responses[-1].range.kvs] == [slot.revision]:
-            revision = slot.revision
-        else:
-            return None
+    def unwrap(self, reply: pb.TxnResponse) -> bytes:
+        """The reply to a copy, as the client's own request would have drawn it."""
         del reply.responses[-1]
-        return self._for_client(reply), revision
+        return self._for_client(reply)
 
-    def reads_to_rebuild(self, slot: Slot, revision: int) -> bytes | None:
+    def reads_to_rebuild(self, slot: Slot, attempt_id: bytes, revision: int) -> bytes | None:
         """A read-only Txn for all that the reply needs, given that the write applied at `revision`."""
-        # After a restore, that revision would name other data.
-        same_history = pb.Compare(key=slot.key, target=pb.Compare.MOD, mod_revision=revision)
-        reads, wrote = pb.TxnRequest(compare=[same_history]), False
-        for op in self.body.success:
+        # After a restore, that revision would name other data. So it would on a member that has diverged.
+        same_history = [
+            pb.Compare(key=slot.key, target=pb.Compare.VALUE, value=DONE + attempt_id),
+            pb.Compare(key=slot.key, target=pb.Compare.MOD, mod_revision=revision),
+        ]
+        reads, wrote = pb.TxnRequest(compare=same_history), False
+        for op in _as_txn(self.method, self.request).success:
             if op.HasField("range"):
                 read = reads.success.add(range=op.range).range
-                read.serializable = False
-                if read.revision <= 0:
-                    read.revision = revision if wrote else revision - 1
+                read.serializable, read.revision = False, revision if wrote else revision - 1
                 continue
             wrote = True
             if op.HasField("delete"):
@@ -140,7 +152,7 @@ class Write:
         # An op's own header shows the new revision from the first change on
         # (server/storage/mvcc/kvstore_txn.go).
         changed = False
-        for op in self.body.success:
+        for op in _as_txn(self.method, self.request).success:
             result = reply.responses.add()
             part: pb.RangeResponse | pb.PutResponse | pb.DeleteRangeResponse
             if op.HasField("range"):
@@ -166,47 +178,65 @@ class Write:
         return only.SerializeToString()
 
 
-def as_write(method: methods.Method, request: bytes, prefix: bytes) -> Write | Skip:
-    if len(request) + 3 * len(prefix) > _MAX_BYTES:
-        return Skip.SIZE_LIMIT
-    body = pb.TxnRequest()
+def as_write(method: methods.Method, request: bytes, prefix: bytes) -> Write | Skip | None:
+    """The write, or why it cannot carry a receipt. None if it is a Txn that only reads."""
     try:
-        if method is methods.TRANSACTION:
-            body.ParseFromString(request)
-        else:
-            op = body.success.add()
-            part = op.put if method is methods.PUT else op.delete
-            part.SetInParent()
-            part.MergeFromString(request)
+        body = _as_txn(method, request)
     except DecodeError:
         return Skip.UNKNOWN_FIELDS
-    write = Write(method, body, body.SerializeToString())
-    return _obstacle(write, prefix) or write
+    if method is methods.TRANSACTION and txn.is_read_only(body):
+        return None
+    if len(request) + 3 * len(prefix) > _MAX_BYTES:
+        return Skip.SIZE_LIMIT
+    put = body.success[0].put if method is methods.PUT else None
+    needs_rights_check = put is not None and bool(put.prev_kv or put.lease)
+    return _obstacle(body, prefix) or Write(method, request, needs_rights_check=needs_rights_check)
 
 
-def _obstacle(write: Write, prefix: bytes) -> Skip | None:
-    body = write.body
+def obstacle_in(members: Sequence[Member], write: Write, *, has_identity: bool) -> Skip | None:
+    """Why this cluster, as it is now, cannot take a receipt with the write."""
+    for member in members:
+        if member.report.no_space:
+            return Skip.NO_SPACE
+    if write.needs_rights_check and has_identity:
+        checked = members and all(versions.has(m.report.version, versions.CHECKS_PUT_IN_TXN) for m in members)
+        return None if checked else Skip.RIGHTS_CHECK
+    return None
+
+
+def _as_txn(method: methods.Method, request: bytes) -> pb.TxnRequest:
+    if method is methods.TRANSACTION:
+        return pb.TxnRequest.FromString(request)
+    body = pb.TxnRequest()
+    op = body.success.add()
+    part = op.put if method is methods.PUT else op.delete
+    part.SetInParent()
+    part.MergeFromString(request)
+    return body
+
+
+def _obstacle(body: pb.TxnRequest, prefix: bytes) -> Skip | None:
     # Slices, because protobuf's own iterator is several times slower.
     compares, success, failure = body.compare[:], body.success[:], body.failure[:]
     if len(compares) >= _MAX_OPS or len(success) >= _MAX_OPS or len(failure) >= _MAX_OPS:
         return Skip.OP_LIMIT
     # A field of a later etcd could change the reply in a way that we cannot rebuild.
+    size = body.ByteSize()
     body.DiscardUnknownFields()
-    unknown_fields = body.ByteSize() != len(write.encoded)
+    unknown_fields = body.ByteSize() != size
 
-    reads = [(compare.key, compare.range_end) for compare in compares]
+    reads: list[pb.RangeRequest] = []
     writes: list[tuple[bytes, bytes]] = []
     for op in failure:
         kind = op.WhichOneof("kind")
         if kind != "range":
             return Skip.NESTED_TXN if kind == "txn" else Skip.WRITING_FAILURE_BRANCH
-        read = op.range
-        reads.append((read.key, read.range_end))
+        reads.append(op.range)
     read_since_write = False
     for op in success:
         kind = op.WhichOneof("kind")
         if kind == "range":
-            reads.append((op.range.key, op.range.range_end))
+            reads.append(op.range)
             read_since_write = bool(writes)
         elif kind == "txn" or kind is None:
             return Skip.NESTED_TXN if kind else Skip.UNKNOWN_FIELDS
@@ -217,7 +247,15 @@ def _obstacle(write: Write, prefix: bytes) -> Skip | None:
 
     if unknown_fields:
         return Skip.UNKNOWN_FIELDS
-    for key, end in reads + writes:
+    spans = writes.copy()
+    for read in reads:
+        # At a compacted revision, the member that takes the call refuses the Txn while the others apply it.
+        if read.revision:
+            return Skip.READS_A_REVISION
+        spans.append((read.key, read.range_end))
+    for compare in compares:
+        spans.append((compare.key, compare.range_end))
+    for key, end in spans:
         if key.startswith(prefix) or (end and txn.covers(key, end, prefix)):
             return Skip.COVERS_PREFIX
     return Skip.OVERLAPPING_WRITES if len(writes) > 1 and _overlap(writes) else None
@@ -232,49 +270,59 @@ def _overlap(spans: Iterable[tuple[bytes, bytes]]) -> bool:
 def settle_request(slot: Slot, attempt_id: bytes, fence: Fence) -> bytes:
     """Fence the write if the slot is unchanged, and read the slot if not. It is safe to repeat."""
     if fence is Fence.PUT:
-        return _mark(slot, _FENCED + attempt_id)
+        return _mark(slot, FENCED + attempt_id)
     request = _if_unchanged(slot)
     op = request.success.add()
     (op.delete if fence is Fence.DELETE else op.range).key = slot.key
     return request.SerializeToString()
 
 
-def fate_of(settled: bytes, attempt_id: bytes) -> tuple[Fate, pb.Header]:
-    """Read the reply to a settle, or to a write that found its slot changed.
-
-    For an applied write, the header carries the write's revision.
-    """
-    reply = pb.TxnResponse.FromString(settled)
-    if reply.succeeded:
-        return Fate.FENCED, reply.header
-    for slot in reply.responses[-1].range.kvs:
-        if slot.value == _DONE + attempt_id:
-            reply.header.revision = slot.mod_revision
-            return Fate.APPLIED, reply.header
-        if slot.value == _FENCED + attempt_id:
-            return Fate.FENCED, reply.header
-    return Fate.UNPROVEN, reply.header
+def slot_value_in(reply: pb.TxnResponse) -> bytes | None:
+    """What the failure branch of a copy or a settle found in the slot. None if there is no slot."""
+    found = reply.responses[-1].range.kvs
+    return found[0].value if found else None
 
 
 def create_slots(keys: Sequence[bytes], lease_id: int) -> bytes:
     return pb.TxnRequest(
         compare=[pb.Compare(key=key, target=pb.Compare.CREATE, create_revision=0) for key in keys],
-        success=[pb.Op(put=pb.PutRequest(key=key, value=_FREE, lease=lease_id)) for key in keys],
+        success=[pb.Op(put=pb.PutRequest(key=key, value=FREE, lease=lease_id)) for key in keys],
     ).SerializeToString()
 
 
 def _mark(slot: Slot, value: bytes) -> bytes:
-    request = _if_unchanged(slot)
-    put = request.success.add().put
+    before, after = _marking(slot.key, len(slot.value), len(value))
+    return before + slot.value + after + value
+
+
+@lru_cache(maxsize=4096)
+def _marking(key: bytes, old_size: int, new_size: int) -> tuple[bytes, bytes]:
+    """What stands before each of the two values in a Txn that replaces one with the other.
+
+    Every write needs one, and building the message takes ten times as long as filling this in.
+    """
+    request = _if_unchanged(Slot(key, bytes(old_size), 0))
+    compare = pb.TxnRequest(compare=request.compare).SerializeToString()
+    failure = pb.TxnRequest(failure=request.failure).SerializeToString()
     # `ignore_lease` keeps the lease, and skips etcd's rights check on every key that the lease holds.
-    put.key, put.value, put.ignore_lease = slot.key, value, True
-    return request.SerializeToString()
+    put = pb.PutRequest(key=key, ignore_lease=True).SerializeToString()
+    put += pb.PutRequest(value=bytes(new_size)).SerializeToString()
+    return compare[:-old_size], failure + _field(_SUCCESS, _field(_PUT, put))[:-new_size]
 
 
 def _if_unchanged(slot: Slot) -> pb.TxnRequest:
     """A Txn that reads the slot if it has changed, and is yet to be told what to do if it has not."""
-    request = pb.TxnRequest()
-    compare = request.compare.add()
-    compare.key, compare.target, compare.mod_revision = slot.key, pb.Compare.MOD, slot.revision
-    request.failure.add().range.key = slot.key
-    return request
+    return pb.TxnRequest(
+        compare=[pb.Compare(key=slot.key, target=pb.Compare.VALUE, value=slot.value)],
+        failure=[pb.Op(range=pb.RangeRequest(key=slot.key))],
+    )
+
+
+def _field(number: int, content: bytes) -> bytes:
+    """An encoded message as a field of another, without parsing it."""
+    head, size = bytearray([number << 3 | 2]), len(content)
+    while size > 0x7F:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    head.append(size)
+    return bytes(head) + content

@@ -23,7 +23,7 @@ from etcd_retry_proxy._core.cluster.member import Member, State
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.metadata import HAS_LEADER, has_token
 from etcd_retry_proxy._core.retry import outcomes
-from etcd_retry_proxy._core.retry.limits import backoff_seconds
+from etcd_retry_proxy._core.retry.budget import backoff_seconds
 from etcd_retry_proxy._core.retry.methods import Route, Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin

@@ -1,7 +1,7 @@
 import pytest
 
 from etcd_retry_proxy._core import versions
-from etcd_retry_proxy._core.retry.limits import HoldQueue, RetryBudget, backoff_seconds
+from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget, backoff_seconds
 
 
 @pytest.mark.parametrize("calls_a_second", [0, 1000])

@@ -23,7 +23,8 @@ class RetryBudget:
         return self._RESTING + (self._tokens - self._RESTING) * math.exp((self._at - now) / _MEMORY_SECONDS)
 
     def deposit(self, now: float) -> None:
-        self._tokens, self._at = self.tokens(now) + _SHARE_OF_CALLS, now
+        self._tokens = self.tokens(now) + _SHARE_OF_CALLS
+        self._at = now
 
     def withdraw(self, now: float) -> bool:
         tokens = self.tokens(now)

@@ -1,0 +1,87 @@
+"""Calls on a link for a coroutine. Each raises `RpcError`, and cancelling it cancels the call."""
+
+import asyncio
+from collections.abc import Callable
+
+from etcd_retry_proxy._core.retry.outcomes import REOPEN
+from etcd_retry_proxy._core.rpc import Failure, Metadata, Reply, RpcError
+from etcd_retry_proxy._ports import Link, Upstream, UpstreamStream
+
+
+async def ask(link: Link, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> bytes:
+    sink = _Sink()
+    return await sink.result_of(link.call(path, metadata, _deadline(timeout), request, sink))
+
+
+async def first_message(
+    link: Link, path: str, request: bytes, metadata: Metadata, timeout: float | None
+) -> bytes:
+    """Open a stream, send one message, and close the stream once one has come back."""
+    sink = _Sink()
+    stream = link.stream(path, metadata, _deadline(timeout), sink)
+    stream.send(request)
+    return await sink.result_of(stream)
+
+
+async def each_message(
+    link: Link, path: str, metadata: Metadata, timeout: float | None, take: Callable[[bytes], None]
+) -> None:
+    """Read a server stream, whose request is empty, to its end."""
+    sink = _EachMessage(take)
+    stream = link.stream(path, metadata, _deadline(timeout), sink)
+    stream.send(b"")
+    stream.half_close()
+    await sink.result_of(stream)
+
+
+def _deadline(timeout: float | None) -> float | None:
+    return None if timeout is None else asyncio.get_running_loop().time() + timeout
+
+
+class _Sink:
+    def __init__(self) -> None:
+        self._result: asyncio.Future[Reply | Failure] = asyncio.get_running_loop().create_future()
+
+    async def result_of(self, upstream: Upstream) -> bytes:
+        try:
+            result = await self._result
+        finally:
+            upstream.cancel()
+        if isinstance(result, Failure):
+            raise RpcError(result)
+        return result.body
+
+    def on_reply(self, reply: bytes) -> None:
+        if not self._result.done():
+            self._result.set_result(Reply(reply))
+
+    def on_failure(self, failure: Failure) -> None:
+        if not self._result.done():
+            self._result.set_result(failure)
+
+    def on_long_reply(self, size: int, start: bytes, rest: UpstreamStream) -> None:
+        return None
+
+    def on_message(self, message: bytes) -> None:
+        self.on_reply(message)
+
+    def on_writable(self) -> None:
+        pass
+
+    def on_end(self, failure: Failure | None) -> None:
+        self.on_failure(failure or REOPEN)
+
+
+class _EachMessage(_Sink):
+    def __init__(self, take: Callable[[bytes], None]) -> None:
+        super().__init__()
+        self._take = take
+
+    def on_message(self, message: bytes) -> None:
+        self._take(message)
+
+    def on_end(self, failure: Failure | None) -> None:
+        if failure is None:
+            self.on_reply(b"")
+        else:
+            self.on_failure(failure)

@@ -1,0 +1,47 @@
+"""Starts clients' unary calls as fast as `Admission` allows, and refuses the excess."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from etcd_retry_proxy._calls.client_call import ClientCall
+from etcd_retry_proxy._calls.context import Context
+from etcd_retry_proxy._core.admission import Admission
+from etcd_retry_proxy._core.records import Overloaded
+from etcd_retry_proxy._core.retry.outcomes import HOLD_FULL
+
+
+class Intake:
+    def __init__(self, context: Context, start: Callable[[ClientCall, float], None]) -> None:
+        self._context = context
+        self._start = start
+        self._admission: Admission[ClientCall] = Admission(context.settings.max_held_calls)
+
+    @property
+    def is_shedding(self) -> bool:
+        return self._admission.is_shedding(self._context.now())
+
+    def arrived(self, call: ClientCall) -> None:
+        admission, now = self._admission, call.arrived_at
+        if not admission.allowance:
+            deadline = call.caller.deadline
+            admission.wait(call, None if deadline is None else deadline - now, now)
+            return
+        admission.allowance -= 1
+        # A turn is timed only once its allowance is spent, so that a trickle of calls pays nothing for it.
+        if not admission.allowance:
+            self._context.loop.call_soon(self._turn_ended, now)
+        self._start(call, now)
+
+    def _turn_ended(self, began_at: float) -> None:
+        context, now = self._context, self._context.now()
+        started, refused = self._admission.turn_ended(now - began_at, now)
+        if not self._admission.allowance:
+            context.loop.call_soon(self._turn_ended, now)
+        for call in started:
+            if call.responder is not None:
+                self._start(call, context.now())
+        if refused:
+            for name, count in Counter(
+                [call.method.name for call in refused if call.refuse(HOLD_FULL)]
+            ).items():
+                context.emit(Overloaded(name, count))

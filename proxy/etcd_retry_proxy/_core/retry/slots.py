@@ -1,0 +1,86 @@
+"""The receipt slots of this process, each lent to one copy at a time.
+
+A slot's name is never used twice, and no value of it comes back. It is lent again only when its value is
+known, no request that could change it is still on its way, and every member is sure to hold the same.
+"""
+
+import itertools
+
+from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.retry.receipts import FREE, Skip, Slot
+
+
+class Slots:
+    def __init__(self, prefix: str, cluster: Cluster) -> None:
+        """`prefix` is this process's own."""
+        self._names = (f"{prefix}{n}".encode() for n in itertools.count())
+        self._cluster = cluster
+        self._epoch = cluster.epoch
+        self._members_may_disagree = False
+        self._lent = 0
+        self._fewest_free = 0
+        self.free: list[Slot] = []
+        self.retired: list[bytes] = []
+        """The keys that are yet to be deleted."""
+        self.generation = 0
+        self.lease_id = 0
+        self.obstacle: Skip | None = None
+        """Why etcd will not let us create slots."""
+
+    def __len__(self) -> int:
+        return len(self.free) + self._lent + len(self.retired)
+
+    def borrow(self) -> Slot | None:
+        if not self.free:
+            return None
+        self._lent += 1
+        slot = self.free.pop()
+        self._fewest_free = min(self._fewest_free, len(self.free))
+        return slot
+
+    def give_back(self, slot: Slot, value: bytes | None) -> None:
+        """`value` is what the slot holds now, or None if it must not be used again."""
+        self._lent -= 1
+        if value is None or slot.generation != self.generation or self._members_may_disagree:
+            self.retired.append(slot.key)
+        else:
+            self.free.append(Slot(slot.key, value, slot.generation))
+
+    def new_names(self, count: int) -> list[bytes]:
+        return list(itertools.islice(self._names, count))
+
+    def created(self, keys: list[bytes], generation: int) -> None:
+        if generation == self.generation:
+            self.free += (Slot(key, FREE, generation) for key in keys)
+        else:
+            self.retired += keys
+
+    def cluster_changed(self) -> None:
+        if self._epoch is not self._cluster.epoch:
+            self._epoch = self._cluster.epoch
+            self.lose_lease()
+        # A diverged member can fail a compare that the others pass. It then keeps the slot's old value, and
+        # would skip every later write on that slot too.
+        diverged = any(member.state is State.DIVERGED for member in self._cluster.members)
+        if diverged and not self._members_may_disagree:
+            self.retire_all()
+        self._members_may_disagree = diverged
+
+    def lose_lease(self) -> None:
+        self.lease_id = 0
+        self.retire_all()
+
+    def retire_all(self) -> None:
+        self.generation += 1
+        self._retire_oldest(len(self.free))
+
+    def shrink(self, keep: int) -> None:
+        """Retire all but `keep` of the slots that no write has needed since the last time."""
+        self._retire_oldest(max(self._fewest_free - keep, 0))
+        self._fewest_free = len(self.free)
+
+    def _retire_oldest(self, count: int) -> None:
+        self.retired += (slot.key for slot in self.free[:count])
+        del self.free[:count]
+        self._fewest_free = min(self._fewest_free, len(self.free))

@@ -1,0 +1,173 @@
+"""Keeps the receipt slots of this process in etcd: creates them on one lease, renews it, and deletes them."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+from typing import Final
+
+from etcd_retry_proxy._core.records import Problem
+from etcd_retry_proxy._core.retry import methods, outcomes, receipts
+from etcd_retry_proxy._core.retry.methods import Method, Safety
+from etcd_retry_proxy._core.retry.outcomes import Outcome
+from etcd_retry_proxy._core.retry.receipts import Skip, Slot
+from etcd_retry_proxy._core.retry.slots import Slots
+from etcd_retry_proxy._core.rpc import Failure, RpcError
+from etcd_retry_proxy._members.login import Login, Send
+from etcd_retry_proxy._members.members import Members
+from etcd_retry_proxy._waiting import wait_for_event
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+MAX_SLOTS: Final = 1024
+_BATCH: Final = 32
+_SPARE: Final = 4
+_LEASE_SECONDS: Final = 60
+_RENEW_SECONDS: Final = 5.0
+_SHRINK_SECONDS: Final = 30.0
+_AFTER_ERROR_SECONDS: Final = 0.2
+_REVOKE_SECONDS: Final = 2.0
+
+
+def _own(method: Method) -> Method:
+    return Method(method.path, "receipts", methods.REPEATABLE)
+
+
+OWN_TXN: Final = _own(methods.TRANSACTION)
+"""It is sent again until it is answered, so it must be safe to repeat."""
+# A late second copy could bring a deleted slot back with its first value, and so let a fenced write apply.
+_CREATE: Final = replace(OWN_TXN, plan=methods.WRAPPED_WRITE)
+
+
+class SlotKeeper:
+    def __init__(self, members: Members, send: Send, random: Random) -> None:
+        self._members = members
+        self._now = members.loop.time
+        self.login = Login(members, send)
+        self.prefix = members.settings.receipt_prefix.encode()
+        self.waiting: dict[Callable[[], None], None] = {}
+        """Whom to tell, once and in this order, that `borrow` has an answer."""
+        self._slots = Slots(
+            f"{members.settings.receipt_prefix}{random.getrandbits(64):016x}/", members.cluster
+        )
+        self._renewed_at = self._shrunk_at = self._now()
+        self._batch = _BATCH
+        self._work = asyncio.Event()
+        self._closed = False
+        members.listeners.add(self._cluster_changed)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def borrow(self) -> Slot | Skip | None:
+        """A slot, or why there will be none. None means that one is worth waiting for."""
+        slots = self._slots
+        slot = slots.borrow()
+        if len(slots.free) <= _SPARE and slots.obstacle is None:
+            self._work.set()
+        return slot or slots.obstacle
+
+    def give_back(self, slot: Slot, value: bytes | None, *, was_lost: bool) -> None:
+        slots = self._slots
+        if was_lost and slot.generation == slots.generation:
+            slots.retire_all()
+        slots.give_back(slot, value)
+        if slots.retired:
+            self._work.set()
+        if self.waiting:
+            self._members.loop.call_soon(self._serve_waiting)
+
+    async def run(self) -> None:
+        while not self._closed:
+            try:
+                await self._upkeep()
+            except RpcError as error:
+                await asyncio.sleep(self._adapt_to(error.failure))
+            else:
+                self._slots.obstacle = None
+                await wait_for_event(self._work, _RENEW_SECONDS)
+
+    async def close(self) -> None:
+        """Remove every slot. If etcd cannot be reached, they expire."""
+        self._closed = True
+        if self._slots.lease_id:
+            with contextlib.suppress(RpcError, TimeoutError):
+                async with asyncio.timeout(_REVOKE_SECONDS):
+                    await self.login.call(_own(methods.LEASE_REVOKE), self._lease_request())
+
+    def _cluster_changed(self) -> None:
+        generation = self._slots.generation
+        self._slots.cluster_changed()
+        if generation != self._slots.generation:
+            self._work.set()
+
+    def _serve_waiting(self) -> None:
+        while self.waiting and (self._slots.free or self._slots.obstacle):
+            tell = next(iter(self.waiting))
+            del self.waiting[tell]
+            tell()
+
+    async def _upkeep(self) -> None:
+        slots = self._slots
+        if slots.lease_id and self._now() - self._renewed_at >= _RENEW_SECONDS:
+            # One request and a half-close make a unary call of it.
+            renewed = await self.login.call(_own(methods.KEEP_ALIVE), self._lease_request())
+            if pb.LeaseResponse.FromString(renewed).ttl <= 0:
+                slots.lose_lease()
+            self._renewed_at = self._now()
+        if self._now() - self._shrunk_at >= _SHRINK_SECONDS:
+            slots.shrink(keep=_BATCH)
+            self._shrunk_at = self._now()
+        # One batch a round, so that a long queue of either kind cannot starve the other, or the lease.
+        # Deletes come first because a full database still takes them.
+        if keys := slots.retired[: self._batch]:
+            deletes = [pb.Op(delete=pb.DeleteRangeRequest(key=key)) for key in keys]
+            await self.login.call(OWN_TXN, pb.TxnRequest(success=deletes).SerializeToString())
+            del slots.retired[: len(keys)]
+            self._work.set()
+        if not slots.lease_id:
+            grant = pb.LeaseGrantRequest(ttl=_LEASE_SECONDS).SerializeToString()
+            slots.lease_id = pb.LeaseResponse.FromString(
+                await self.login.call(_own(methods.LEASE_GRANT), grant)
+            ).id
+            self._renewed_at = self._now()
+        if len(slots.free) <= _SPARE and len(slots) < MAX_SLOTS and not self._closed:
+            await self._create(min(self._batch, MAX_SLOTS - len(slots)))
+            self._work.set()
+
+    async def _create(self, count: int) -> None:
+        slots = self._slots
+        keys, generation = slots.new_names(count), slots.generation
+        try:
+            reply = await self.login.call(_CREATE, receipts.create_slots(keys, slots.lease_id))
+        except RpcError as error:
+            if outcomes.verdict_of(error.failure, Safety.WRITE).outcome is Outcome.UNKNOWN:
+                slots.retired += keys
+            raise
+        if pb.TxnResponse.FromString(reply).succeeded:
+            slots.created(keys, generation)
+            self._serve_waiting()
+        else:
+            slots.retired += keys
+
+    def _adapt_to(self, failure: Failure) -> float:
+        """Returns how long to pause. Writes may be waiting, so there is no pause when we have a remedy."""
+        if failure.message == outcomes.LEASE_NOT_FOUND:
+            self._slots.lose_lease()
+            return 0
+        if failure.message in (outcomes.TOO_MANY_OPS, outcomes.TOO_LARGE) and self._batch > 1:
+            self._batch //= 2
+            return 0
+        if outcomes.verdict_of(failure, Safety.REPEATABLE).passes:
+            return 0 if failure is outcomes.OUTCOME_UNKNOWN else _AFTER_ERROR_SECONDS
+        denied = failure.message == outcomes.PERMISSION_DENIED or failure.message in outcomes.TOKEN_ERRORS
+        full = failure.message == outcomes.NO_SPACE
+        self._slots.obstacle = Skip.PERMISSION_DENIED if denied else Skip.NO_SPACE if full else Skip.NO_SLOT
+        self._members.emit(
+            Problem("cannot create receipt slots; writes follow the default rules", failure.message)
+        )
+        self._serve_waiting()
+        return _RENEW_SECONDS
+
+    def _lease_request(self) -> bytes:
+        return pb.LeaseRequest(id=self._slots.lease_id).SerializeToString()
