@@ -62,8 +62,8 @@ class Story:
         return (member := self.cluster.routes[route]) and member.id
 
     @property
-    def left(self):
-        return {n for n, member in self.members.items() if member.left}
+    def ejected(self):
+        return {n for n, member in self.members.items() if member.ejected}
 
 
 def test_writes_go_to_the_leader_and_reads_to_the_first_voter():
@@ -91,10 +91,10 @@ def test_frozen_or_cut_off_follower_is_left_and_taken_back():
         story = Story()
         story.delay([1], probes)
         story.run(1.2)
-        assert (story.left, story.route(Route.FIRST)) == ({1}, 2)
+        assert (story.ejected, story.route(Route.FIRST)) == ({1}, 2)
         story.delay([1], seconds=0)
         story.run(0.2)
-        assert (story.left, story.route(Route.FIRST)) == (set(), 1)
+        assert (story.ejected, story.route(Route.FIRST)) == (set(), 1)
 
 
 def test_probes_that_are_slow_everywhere_eject_nobody():
@@ -103,7 +103,7 @@ def test_probes_that_are_slow_everywhere_eject_nobody():
         story.delay([n], seconds=seconds)
     for _ in range(200):
         story.run(0.1)
-        assert (story.left, story.route(Route.LEADER)) == (set(), 2)
+        assert (story.ejected, story.route(Route.LEADER)) == (set(), 2)
 
 
 def test_writes_wait_for_the_election_when_the_leader_dies_or_freezes():
@@ -117,7 +117,7 @@ def test_writes_wait_for_the_election_when_the_leader_dies_or_freezes():
         assert story.route(Route.LEADER) is None
         story.elect(3, 6, among=[1, 3])
         story.run(0.2)
-        assert (story.route(Route.LEADER), story.left) == (3, {2})
+        assert (story.route(Route.LEADER), story.ejected) == (3, {2})
 
 
 def test_writes_go_through_a_follower_once_a_quorum_read_shows_the_absent_leader_alive():
@@ -148,7 +148,7 @@ def test_cut_off_member_does_not_inflate_the_term():
     story = Story()
     story.said[1] |= {"leader_id": 0, "term": 99}
     story.run(1)
-    assert (story.cluster.term, story.route(Route.LEADER), story.left) == (5, 2, {1})
+    assert (story.cluster.term, story.route(Route.LEADER), story.ejected) == (5, 2, {1})
 
 
 def test_deposed_leader_that_does_not_know_it_gets_no_writes():
@@ -166,10 +166,10 @@ def test_election_alone_leaves_nobody():
     assert (story.route(Route.FIRST), story.route(Route.LOCAL)) == (None, 1)
     story.elect(3, 6, among=[2, 3])
     story.run(0.3)
-    assert story.left == set()
+    assert story.ejected == set()
     story.elect(3, 6, among=[1])
     story.run(1)
-    assert (story.left, story.members[1].state) == (set(), State.SERVING)
+    assert (story.ejected, story.members[1].state) == (set(), State.SERVING)
 
 
 def test_restore_is_a_read_below_a_revision_seen_before_it_was_sent():

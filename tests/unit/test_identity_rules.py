@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from etcd_retry_proxy._core.cluster.advice import advise
 from etcd_retry_proxy._core.cluster.identity import Identity
 from etcd_retry_proxy._core.cluster.member import Member, Probe, Report, Roster, State
 from etcd_retry_proxy._core.cluster.state import Cluster
@@ -23,6 +24,7 @@ class Node:
     term: int = 2
     cluster_id: int = OURS
     frozen: bool = False
+    revision: int = 7
 
     @property
     def report(self):
@@ -37,8 +39,8 @@ def forced(id):
     return Node(id, leader=id, listed=(id,), term=3)
 
 
-def foreign(id=9):
-    return Node(id, leader=id, listed=(id,), term=99, cluster_id=THEIRS)
+def foreign(id=9, **fields):
+    return Node(id, leader=id, listed=(id,), term=99, cluster_id=THEIRS, **fields)
 
 
 class Story:
@@ -56,7 +58,7 @@ class Story:
         for endpoint, node in nodes.items():
             self.nodes[endpoint] = node
             member = Member(endpoint, node.report)
-            self.cluster.listed(member, node.roster, self.now)
+            self.cluster.listed(member, node.roster)
             self.cluster.connected(member, self.now)
             self._refresh()
 
@@ -75,7 +77,7 @@ class Story:
         for _ in range(round(seconds * 10)):
             self.now += 0.1
             for endpoint, node in self.nodes.items():
-                self._probe(self.cluster.endpoints[endpoint], node)
+                self._probe(self.cluster.endpoints[endpoint].member, node)
         return "".join(sorted(member.endpoint for member in self.cluster.serving))
 
     def routed_in(self, epoch):
@@ -95,12 +97,12 @@ class Story:
                 cluster.ask(member, probe, self.now)
             return
         cluster.ask(member, Probe.STATUS, self.now)
-        cluster.listed(member, node.roster, self.now)
+        cluster.listed(member, node.roster)
         cluster.status_answered(member, node.report, self.now)
         self._refresh()
         mark = cluster.ask(member, Probe.READ, self.now)
         if node.leader:
-            cluster.read_passed(member, mark, revision=7, term=node.term, now=self.now)
+            cluster.read_passed(member, mark, revision=node.revision, term=node.term, now=self.now)
         else:
             cluster.read_failed(member, "no leader")
         self._refresh()
@@ -154,11 +156,11 @@ def test_member_under_two_urls_has_one_vote():
     assert (story.run(), story.routed) == ("", set())
 
 
-def test_silence_never_changes_the_cluster_and_a_majority_does():
+def test_majority_changes_the_cluster_at_once():
     story = healthy()
     story.lose("abc")
     story.connect(a=foreign(7))
-    assert story.run(60) == ""
+    assert story.run(10) == ""
     story.connect(b=foreign(7), c=Node(8, leader=7, listed=(7, 8), term=99, cluster_id=THEIRS))
     story.nodes["a"].listed = story.nodes["b"].listed = (7, 8)
     assert (story.run(), story.restores) == ("abc", 1)
@@ -175,6 +177,86 @@ def test_discovered_endpoints_have_no_vote():
     story.connect(a=Node(1))
     story.connect(f=foreign(8), g=foreign(9))
     assert (story.run(), story.routed_in(0)) == ("a", "a")
+
+
+def test_local_member_under_two_urls_is_served_at_once_alone_and_has_one_vote_among_others():
+    story = Story("ab")
+    story.connect(a=Node(1, listed=(1,)), b=Node(1, listed=(1,)))
+    assert story.run(0.1) == "ab"
+    story = Story("abcd")
+    story.connect(a=Node(1), b=Node(1))
+    assert story.run(0.8) == ""
+    story.connect(c=Node(2))
+    assert story.run(0.1) == "abc"
+
+
+# After a disaster
+
+
+def after_disaster(**options):
+    story = Story("abc", **options)
+    story.connect(a=Node(1), b=Node(2), c=Node(3))
+    story.run(2)
+    story.lose("abc")
+    return story
+
+
+def assert_refused(story, why):
+    assert story.run(40) == ""
+    (advice,) = advise(story.cluster)
+    assert why in advice
+    assert f"restart the proxy with --cluster-id={THEIRS:x}" in advice
+
+
+def test_one_restored_member_is_served_after_30_s_of_silence():
+    story = after_disaster()
+    story.run(10)
+    story.connect(b=foreign())
+    assert story.run(18) == ""
+    assert "30 s of silence" in advise(story.cluster)[0]
+    assert (story.run(3), story.restores, advise(story.cluster)) == ("b", 1, ())
+
+
+def test_restart_with_a_remembered_id_serves_the_restored_member_too():
+    story = Story("abc", remembered=OURS)
+    story.connect(a=foreign())
+    assert (story.run(28), story.run(3)) == ("", "a")
+
+
+def test_frozen_members_are_silent_too():
+    story = healthy()
+    story.nodes["b"].frozen = story.nodes["c"].frozen = True
+    story.connect(a=foreign())
+    assert story.run(31) == "a"
+
+
+def test_empty_cluster_stays_foreign():
+    story = after_disaster()
+    story.connect(a=foreign(revision=1))
+    assert_refused(story, "it is empty")
+
+
+def test_pinned_id_outlasts_a_disaster():
+    story = after_disaster(pinned=OURS)
+    story.connect(a=foreign())
+    assert_refused(story, "--cluster-id names another")
+
+
+def test_cluster_that_was_seen_beside_ours_stays_foreign():
+    story = Story("abf")
+    story.connect(a=Node(1), b=Node(2), f=foreign())
+    story.run(2)
+    story.lose("abf")
+    story.run(5)
+    story.connect(f=foreign())
+    assert_refused(story, "wrong address")
+
+
+def test_one_old_member_without_a_quorum_or_a_third_cluster_stops_the_change():
+    for other in Node(2, leader=0), Node(8, leader=8, listed=(8,), cluster_id=0xE):
+        story = after_disaster()
+        story.connect(a=foreign(), b=other)
+        assert (story.run(40), story.restores) == ("", 0)
 
 
 # Which side
@@ -254,6 +336,7 @@ def test_even_split_keeps_the_side_that_was_served_through_its_silence():
     assert story.run() == "b"
     story.lose("b")
     assert (story.run(60), story.routed_in(0), story.restores) == ("", "b", 0)
+    assert "restart the proxy with --endpoints=a." in advise(story.cluster)[0]
 
 
 def test_even_split_found_at_start_serves_neither_side():

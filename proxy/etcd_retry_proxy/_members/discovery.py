@@ -1,4 +1,4 @@
-"""Runs an `Prober` for each configured address and, with `--discover`, for each member's."""
+"""Runs a `Prober` for each configured address and, with `--discover`, for each member's."""
 
 import asyncio
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Discovery:
             members.forget(str(address))
         for address in wanted:
             if address not in self._running:
-                members.cluster.endpoints.setdefault(str(address))
+                members.cluster.add(str(address), members.loop.time())
                 endpoint = Prober(self._members, address, self._dial, self._listed)
                 self._running[address] = group.create_task(endpoint.run())
 

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from typing import Final
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.cluster import summary
-from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.cluster.member import NEVER, Member
+from etcd_retry_proxy._core.cluster.state import CALM_SECONDS, Cluster
 from etcd_retry_proxy._core.records import Emit, MemberLevels, Restored
 from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._core.retry.outcomes import WRONG_CLUSTER, Verdict
@@ -15,6 +16,9 @@ from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
+_FRESH_SECONDS: Final = 0.02
+"""Overdue calls come by the thousand, and share one refresh."""
+
 
 class Members:
     def __init__(self, settings: Settings, cluster: Cluster, emit: Emit) -> None:
@@ -22,7 +26,7 @@ class Members:
         self.loop = asyncio.get_running_loop()
         self.cluster = cluster
         self.listeners: set[Callable[[], None]] = set()
-        """Called when a route, the term or the epoch changes, or a member is left."""
+        """Called when a route, the term, the epoch or a member's state changes, or a member is ejected."""
         self.view = summary.describe(cluster)
         self.emit = emit
         self._now = self.loop.time
@@ -30,7 +34,8 @@ class Members:
         self._closing: set[asyncio.Task[None]] = set()
         self._announced: object = None
         self._epoch = cluster.epoch
-        self.hurried = False
+        self._refreshed_at = NEVER
+        self.probe_pause = CALM_SECONDS
         emit(self.view)
 
     def route(self, route: Route) -> MemberLinks | None:
@@ -45,23 +50,60 @@ class Members:
 
         Every healthy call comes through here, so it must stay cheap.
         """
+        cluster = self.cluster
+        if seconds is not None:
+            (member.writes if write else member.reads).fresh.append(seconds)
         if header.member_id != member.report.member_id:
             member.roaming |= bool(header.member_id)
-        self.cluster.saw_revision(member, header.revision)
-        if header.raft_term > self.cluster.term:
-            self.probe_now()
+        if header.revision > cluster.revision:
+            cluster.saw_revision(member, header.revision)
+        if header.raft_term > cluster.term:
+            self._saw_new_term(header.raft_term)
 
     def answered_stale(self, member: Member) -> None:
         """Its linearizable reply had a lower revision than `cluster.revision` had when the call was sent."""
-        member.doubted_at = self._now()
-        self.probe_now()
-        self.refresh()
+        self._contradicted(member)
+
+    def attempt_failed(self, member: Member, verdict: Verdict, failure: Failure | None = None) -> None:
+        if verdict is not ANSWER:
+            self.cluster.attempt_failed(member)
+        if verdict.stale_view:
+            self._contradicted(member)
+        else:
+            self.probe_now()
 
     def overdue(self, links: MemberLinks, link: Link, sent_at: float, write: bool = False) -> None:
-        """A call or a stream has waited on `link` since `sent_at`. This repeats for as long as it waits."""
+        """A call or a stream has waited on `link` since `sent_at`. This repeats for as long as it waits.
+
+        A quiet stream waits too, so for the streams' link this only asks whether the link is alive.
+        """
+        member, now = links.member, self._now()
+        if member.ejected:
+            return
+        if link is links.calls:
+            self.cluster.call_overdue(member, sent_at, write=write, now=now)
+            newly_in_doubt = member is self.cluster.routes[Route.SURE_LEADER] and member.in_doubt(now)
+            if newly_in_doubt or now - self._refreshed_at >= _FRESH_SECONDS:
+                self.refresh()
+
+    def long_reply(self, member: Member, sent_at: float, size: int) -> None:
+        self.cluster.long_reply(sent_at, size, self._now())
+
+    def _saw_new_term(self, term: int) -> None:
+        now, sure_leader = self._now(), self.cluster.routes[Route.SURE_LEADER]
+        self.cluster.saw_term(term, now)
+        self.probe_now()
+        if sure_leader is not None and sure_leader.in_doubt(now):
+            self.refresh()
+
+    def _contradicted(self, member: Member) -> None:
+        already, member.contradicted_at = member.contradicted, self._now()
+        self.probe_now()
+        if not already:
+            self.refresh()
 
     def levels(self) -> tuple[MemberLevels, ...]:
-        return ()
+        return summary.levels(self.cluster, self._now())
 
     def connected(self, connection: MemberLinks) -> None:
         self._retire(connection.member.endpoint)
@@ -84,19 +126,12 @@ class Members:
         for connection in self._connections.values():
             connection.probe_now()
 
-    def attempt_failed(self, member: Member, verdict: Verdict, failure: Failure | None = None) -> None:
-        member.roaming |= failure is WRONG_CLUSTER
-        self.probe_now()
-        if verdict.stale_view:
-            was_doubted, member.doubted_at = member.doubted, self._now()
-            if not was_doubted:
-                self.refresh()
-
     def refresh(self) -> None:
         cluster, now = self.cluster, self._now()
+        was_sure, self._refreshed_at = cluster.routes[Route.SURE_LEADER], now
         cluster.refresh(now)
-        was_hurried, self.hurried = self.hurried, cluster.unsettled(now)
-        if self.hurried and not was_hurried:
+        last_pause, self.probe_pause = self.probe_pause, cluster.probe_pause(now)
+        if self.probe_pause < last_pause or (was_sure and not cluster.routes[Route.SURE_LEADER]):
             self.probe_now()
         if cluster.epoch is not self._epoch:
             self._epoch = cluster.epoch
@@ -105,10 +140,11 @@ class Members:
             self.view = described
             self.emit(described)
         news = (
-            *cluster.routes.values(),
+            # The hedge's target comes and goes with each probe, and nothing waits for it.
+            [member for route, member in cluster.routes.items() if route is not Route.SECOND],
             cluster.term,
             cluster.epoch,
-            [(m, m.left) for m in cluster.members],
+            [(m, m.state, m.ejected) for m in cluster.members],
         )
         if news != self._announced:
             self._announced = news
@@ -131,7 +167,7 @@ class Members:
         await asyncio.gather(*self._closing, return_exceptions=True)
 
     def _retire(self, endpoint: str) -> bool:
-        connection = self._connections.pop(self.cluster.endpoints.get(endpoint), None)
+        connection = self._connections.pop(self.cluster.endpoints[endpoint].member, None)
         if connection is not None:
             self.discard(connection.links)
         return connection is not None

@@ -8,7 +8,9 @@ from typing import Final
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core.address import Address
-from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Member, Probe, Report, Roster, State
+from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Member, Probe, Report, Roster
+from etcd_retry_proxy._core.cluster.state import CALM_SECONDS, HURRIED_SECONDS
+from etcd_retry_proxy._core.retry.outcomes import LEADER_CHANGED
 from etcd_retry_proxy._core.rpc import Origin, RpcError
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._members.members import Members
@@ -17,9 +19,9 @@ from etcd_retry_proxy._ports import Dial, Link
 from etcd_retry_proxy._waiting import first_of, wait_for_event
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-_CALM_SECONDS: Final = 0.5
-_HURRIED_SECONDS: Final = 0.1
-_SPACING_SECONDS: Final = 0.015
+_SPACING_SECONDS: Final = 0.01
+_PAUSED_SECONDS: Final = 0.05
+"""A timer this late means that the proxy was not running."""
 # Under `STEADY_SECONDS`: `Identity` takes a list for current once that long has passed.
 _LIST_SECONDS: Final = 0.4
 _DIAL_SECONDS: Final = 5.0
@@ -48,11 +50,11 @@ class Prober:
         """Its connections have reached different members, so one link must carry everything."""
 
     async def run(self) -> None:
-        pause = _HURRIED_SECONDS
+        pause = HURRIED_SECONDS
         while True:
             try:
                 session = await self._open()
-                pause = _HURRIED_SECONDS
+                pause = HURRIED_SECONDS
                 while True:
                     session = await self._attend(session)
             except RpcError as error:
@@ -62,7 +64,7 @@ class Prober:
                     self._name, str(error) or "it accepts connections but does not answer"
                 )
             await asyncio.sleep(pause)
-            pause = min(pause * 1.3, _CALM_SECONDS)
+            pause = min(pause * 1.3, CALM_SECONDS)
 
     async def _open(self) -> _Session:
         """Connect, and learn which member each link has reached before any call uses it."""
@@ -143,12 +145,18 @@ class Prober:
         connection, member = session.connection, session.connection.member
         while True:
             mark = self._cluster.ask(member, Probe.READ, self._now())
+            # A read that hangs puts a leader in doubt, and nothing else may happen that would show it.
+            alarm = self._members.loop.call_later(
+                member.overdue_seconds + _SPACING_SECONDS, self._members.refresh
+            )
             try:
                 header = await session.probes.quorum_read()
             except RpcError as error:
                 if error.failure.origin is Origin.PROXY:
                     raise  # It is the connection that failed, not the read.
                 self._cluster.read_failed(member, error.failure.message)
+                if error.failure.message == LEADER_CHANGED:
+                    self._members.probe_now()
             else:
                 if header.cluster_id != member.report.cluster_id:
                     raise ConnectionError(_MIXED)
@@ -158,23 +166,27 @@ class Prober:
                 )
                 if header.raft_term > self._cluster.term:
                     self._members.probe_now()
+            finally:
+                alarm.cancel()
             await self._rest(connection.read_due)
 
     async def _rest(self, due: asyncio.Event) -> None:
         self._members.refresh()
-        rested_at = self._now()
-        await wait_for_event(due, _HURRIED_SECONDS if self._members.hurried else _CALM_SECONDS)
+        rested_at, pause = self._now(), self._members.probe_pause
+        await wait_for_event(due, pause)
+        if self._now() - rested_at - pause > _PAUSED_SECONDS:
+            self._cluster.excuse(rested_at + pause, self._now())
         if (early := rested_at + _SPACING_SECONDS - self._now()) > 0:
             await asyncio.sleep(early)
 
     async def _look_elsewhere(self, member: Member) -> _Session:
         """While the member does not serve, dial again: a name or a balancer may have another behind it."""
-        pause = _CALM_SECONDS
+        pause = CALM_SECONDS
         while True:
             await asyncio.sleep(pause)
             stuck = member.longest_wait(self._now()) > STALL_SECONDS
-            if member.state is State.SERVING and not stuck:
-                pause = _CALM_SECONDS
+            if member in self._cluster.serving and not stuck:
+                pause = CALM_SECONDS
                 continue
             if not self._balanced:
                 pause = min(2 * pause, _DIAL_SECONDS)
@@ -194,10 +206,11 @@ class Prober:
         if listed is not None:
             ids = frozenset(entry.id for entry in listed.members)
             voters = frozenset(entry.id for entry in listed.members if not entry.is_learner)
-            self._cluster.listed(member, Roster(ids, voters), self._now())
+            self._cluster.listed(member, Roster(ids, voters))
             self._on_list(member, listed)
         elif member.report.leader_id is None:
-            member.roster = None  # Auth was turned on. The last list would disown every later member.
+            # Auth was turned on. The last list would disown every later member.
+            self._cluster.listed(member, None)
 
 
 async def _until_lost(link: Link) -> _Session:

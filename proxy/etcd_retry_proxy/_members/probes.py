@@ -9,7 +9,7 @@ from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.records import Problem
 from etcd_retry_proxy._core.retry import methods
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
-from etcd_retry_proxy._core.versions import parse_version
+from etcd_retry_proxy._core.versions import Version, parse_version
 from etcd_retry_proxy._members.links import QUORUM_READ, was_answered
 from etcd_retry_proxy._members.login import Login
 from etcd_retry_proxy._members.members import Members
@@ -18,6 +18,8 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 # Past etcd's own request timeout, which is 15 s with a 5 s election timeout.
 _TIMEOUT_SECONDS: Final = 20.0
+_ALARMS: Final = ("NOSPACE", "CORRUPT")
+_DEFAULT_QUOTA_BYTES: Final = 2 << 30
 _EMPTY_WATCH: Final = pb.WatchRequest(
     create=pb.WatchCreateRequest(key=b"b", range_end=b"a")
 ).SerializeToString()
@@ -73,13 +75,23 @@ class Probes:
 @lru_cache  # A member that has applied nothing since repeats its Status to the byte.
 def _report(reply: bytes) -> Report:
     status = pb.StatusResponse.FromString(reply)
+    version = parse_version(status.version)
     return Report(
         cluster_id=status.header.cluster_id,
         member_id=status.header.member_id,
         leader_id=status.leader,
         term=status.raft_term,
-        version=parse_version(status.version),
+        version=version,
         is_learner=status.is_learner,
         applied_index=status.raft_applied_index,
-        no_space=any("NOSPACE" in error for error in status.errors),
+        alarms=tuple(alarm for alarm in _ALARMS if any(alarm in error for error in status.errors)),
+        database_bytes=status.db_size,
+        quota_bytes=_quota(status.db_size_quota, version),
     )
+
+
+def _quota(reported: int, version: Version) -> int | None:
+    """Status has the quota from etcd 3.6 on. There 0 means the default, and a negative number none."""
+    if version < (3, 6) or reported < 0:
+        return None
+    return reported or _DEFAULT_QUOTA_BYTES

@@ -1,26 +1,41 @@
 """The member list in `--state-dir`, which lets a proxy start while its only seed is away."""
 
 import asyncio
+import json
 import os
+import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
-
-from pydantic import BaseModel, Field
+from typing import Final
 
 from etcd_retry_proxy._core.address import Address, parse_endpoint
 from etcd_retry_proxy._core.cluster.discovery import may_dial
 from etcd_retry_proxy._core.records import Emit, Problem
 
+_FORMAT: Final = 1
 
-class _File(BaseModel):
+
+@dataclass(frozen=True, slots=True)
+class _File:
     """A stored format: every later release must read it."""
 
-    format: Literal[1]
-    cluster_id: str = Field(pattern=r"^[0-9a-f]{1,16}$")
+    format: int
+    cluster_id: str
     seeds: list[str]
     endpoints: list[str]
+
+
+def _parse(text: bytes) -> _File:
+    match json.loads(text):
+        case {"format": int(number)} if number != _FORMAT:
+            raise ValueError(f"it has format {number}, and this release reads format {_FORMAT}")
+        case {"format": 1, "cluster_id": str(cluster_id), "seeds": list(seeds), "endpoints": list(urls)} if (
+            re.fullmatch("[0-9a-f]{1,16}", cluster_id) and all(isinstance(url, str) for url in seeds + urls)
+        ):
+            return _File(_FORMAT, cluster_id, seeds, urls)
+    raise ValueError("it needs a format, a cluster_id in hex, and lists of URLs as seeds and endpoints")
 
 
 class SavedMembers:
@@ -35,11 +50,11 @@ class SavedMembers:
             self._load()
         except FileNotFoundError:
             pass
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             emit(Problem("ignoring the saved member list", f"{self._path}: {' '.join(str(error).split())}"))
 
     def _load(self) -> None:
-        content = _File.model_validate_json(self._path.read_bytes())
+        content = _parse(self._path.read_bytes())
         if not any(str(seed) in (*content.seeds, *content.endpoints) for seed in self._seeds):
             raise ValueError("it was saved for other --endpoints")
         addresses = [parse_endpoint(url) for url in content.endpoints]
@@ -49,7 +64,7 @@ class SavedMembers:
 
     async def save(self, cluster_id: int, endpoints: Sequence[Address]) -> None:
         content = _File(
-            format=1,
+            format=_FORMAT,
             cluster_id=f"{cluster_id:x}",
             seeds=[str(seed) for seed in self._seeds],
             endpoints=[str(endpoint) for endpoint in endpoints],
@@ -66,6 +81,6 @@ class SavedMembers:
         with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
             draft = Path(scratch, self._path.name)
             with draft.open("w") as file:
-                print(content.model_dump_json(indent=2), file=file, flush=True)
+                print(json.dumps(asdict(content), indent=2), file=file, flush=True)
                 os.fsync(file.fileno())
             draft.replace(self._path)

@@ -1,18 +1,34 @@
 """Which cluster to serve, and which side of it if it has been split."""
 
 from collections.abc import Collection, Sequence
+from enum import Enum, auto
 from typing import Final
 
-from etcd_retry_proxy._core.cluster.member import NEVER, STEADY_SECONDS, Member, State
+from etcd_retry_proxy._core.cluster.member import NEVER, STEADY_SECONDS, Member, Probe, State
 
 START_WAIT_SECONDS: Final = 1.0
 """How long silent endpoints have to contradict the first answers."""
 _VERDICT_SECONDS: Final = 3.0
 """How long a newcomer waits for the side that we served to prove that it lives on."""
+DISASTER_SECONDS: Final = 30.0
+"""How long our cluster must be silent before a minority of the endpoints can replace it."""
+_SILENT_SECONDS: Final = 3.0
+_EMPTY_REVISION: Final = 1
+
+
+class Refusal(Enum):
+    """Why the only cluster that answers is not served."""
+
+    PINNED = auto()
+    SEEN_BESIDE = auto()
+    """It has answered while ours did, so its address is wrong: it is no restore of ours."""
+    EMPTY = auto()
+    """Serving it would tell clients that everything was deleted."""
+    TOO_SOON = auto()
 
 
 class Identity:
-    """A majority of the configured endpoints changes a choice; silence never does."""
+    """A majority of the configured endpoints changes a choice. Silence alone never does."""
 
     def __init__(self, configured: Collection[str], *, pinned: int | None, remembered: int | None) -> None:
         self._configured = frozenset(configured)
@@ -20,6 +36,12 @@ class Identity:
         self.cluster_id = pinned or remembered
         self.history_changed = False
         """Set when what is served from now on does not continue what was served before."""
+        self.refused: tuple[int, Refusal] | None = None
+        """The only cluster that answers, if it is not ours."""
+        self._heard_at: float | None = None
+        """When the latest Status that our cluster answered was sent."""
+        self._first_heard_at: dict[int, float] = {}
+        """For each other cluster."""
         self._now = NEVER
         self._first_answer_at: float | None = None
         self._rivals: dict[Member, dict[Member, float]] = {}
@@ -34,16 +56,53 @@ class Identity:
         voters = [member for member in members if member.endpoint in self._configured]
         if voters and self._first_answer_at is None:
             self._first_answer_at = now
-        if self._pinned:
-            return
+        if not self._pinned:
+            self._follow_majority(voters)
+        self._follow_recovery(members)
+
+    def _follow_majority(self, voters: Sequence[Member]) -> None:
         reported = {member.report.cluster_id for member in voters}
         for cluster_id in reported - {self.cluster_id}:
             if self._is_majority([m for m in voters if m.report.cluster_id == cluster_id], voters):
-                if self.cluster_id is not None:
-                    self._change_history()
-                self.cluster_id = cluster_id
+                self._adopt(cluster_id)
         if self.cluster_id is None and len(reported) == 1 and not self._starting:
-            (self.cluster_id,) = reported
+            self._adopt(*reported)
+
+    def _follow_recovery(self, members: Sequence[Member]) -> None:
+        """Recovery from a disaster begins with one restored member, under a new cluster ID."""
+        self.refused = None
+        heard_at = self._now if self._heard_at is None else self._heard_at
+        others = []
+        for member in members:
+            if member.report.cluster_id == self.cluster_id:
+                heard_at = max(heard_at, member.status_sent_at)
+            elif self.cluster_id is not None:
+                self._first_heard_at.setdefault(member.report.cluster_id, self._now)
+                others.append(member)
+        self._heard_at = heard_at
+        answering = [member for member in others if member.waited(Probe.STATUS, self._now) < _SILENT_SECONDS]
+        if len({m.report.cluster_id for m in answering}) != 1 or self._now - heard_at < _SILENT_SECONDS:
+            return
+        cluster_id = answering[0].report.cluster_id
+        if self._pinned:
+            self.refused = cluster_id, Refusal.PINNED
+        elif self._first_heard_at[cluster_id] < heard_at:
+            self.refused = cluster_id, Refusal.SEEN_BESIDE
+        elif all(member.read_revision == _EMPTY_REVISION for member in answering):
+            self.refused = cluster_id, Refusal.EMPTY
+        elif self._now - heard_at >= DISASTER_SECONDS and any(
+            member.endpoint in self._configured and member.read_revision > _EMPTY_REVISION
+            for member in answering
+        ):
+            self._adopt(cluster_id)
+        else:
+            self.refused = cluster_id, Refusal.TOO_SOON
+
+    def _adopt(self, cluster_id: int) -> None:
+        if self.cluster_id is not None:
+            self._change_history()
+        self.cluster_id, self._heard_at = cluster_id, self._now
+        self._first_heard_at.clear()
 
     def split_off(self, members: Sequence[Member]) -> set[Member]:
         """Those of our cluster's members that must not serve, because the cluster has two histories.
@@ -126,7 +185,7 @@ class Identity:
 
     def _is_contested(self, member: Member) -> bool:
         rivals = [rival for rival in self._rivals[member] if rival.id not in self._outsiders]
-        return _could_elect(rivals) or any(r.own_state() in (State.SERVING, State.PROBING) for r in rivals)
+        return could_elect(rivals) or any(r.own_state() in (State.SERVING, State.PROBING) for r in rivals)
 
     def _has_majority(self, member: Member) -> bool:
         everyone = list(self._rivals)
@@ -156,7 +215,7 @@ def _at_odds(member: Member, other: Member) -> bool:
     return (_disowns(member, other) or _disowns(other, member)) and not _agree(member, other)
 
 
-def _could_elect(side: Sequence[Member]) -> bool:
+def could_elect(side: Sequence[Member]) -> bool:
     ids = {member.id for member in side}
     return any(m.roster and 2 * len(ids & m.roster.voters) > len(m.roster.voters) for m in side)
 

@@ -3,14 +3,15 @@
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Final
+from typing import Final, NamedTuple
 
+from etcd_retry_proxy._core.cluster.timing import Delays, Timings
 from etcd_retry_proxy._core.versions import Version
 
 NEVER: Final = -math.inf
 
-OVERDUE_SECONDS: Final = 0.25
-"""A probe unanswered for this long makes all probes faster."""
+OVERDUE_SECONDS: Final = 0.2
+"""No call and no probe is overdue sooner."""
 STALL_SECONDS: Final = 0.9
 """A probe is stuck if one sent this much later, to another member, comes back first."""
 _STALL_RATIO: Final = 4
@@ -57,8 +58,14 @@ class Report:
     term: int
     version: Version = ()
     is_learner: bool = False
-    no_space: bool = False
     applied_index: int | None = None
+    alarms: tuple[str, ...] = ()
+    database_bytes: int | None = None
+    quota_bytes: int | None = None
+
+    @property
+    def no_space(self) -> bool:
+        return "NOSPACE" in self.alarms
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +74,17 @@ class Roster:
 
     ids: frozenset[int]
     voters: frozenset[int]
+
+
+class Behind(NamedTuple):
+    """A member's linearizable reads have returned a lower revision than one seen before they were sent."""
+
+    since: float
+    """When the first such read came back. The other fields are of the latest."""
+    sent_at: float
+    revision: int
+    shown_by: "Member | None"
+    """Who had shown the higher revision."""
 
 
 @dataclass(eq=False, slots=True)
@@ -79,7 +97,6 @@ class Member:
     """Calls on one connection reach different members, so it is never taken for the leader."""
     roster: Roster | None = None
     """None when etcd's auth hides it."""
-    roster_at: float = NEVER
 
     asked_at: dict[Probe, float] = field(default_factory=dict)
     """When each unanswered probe was sent."""
@@ -92,17 +109,36 @@ class Member:
     read_error: str = ""
     passing_since: float | None = None
     """The start of an unbroken run of passed reads; None when the last sign was bad."""
-    behind_in_epoch: int | None = None
-    """The epoch in which its read returned a revision lower than one already seen."""
+    first_passed_at: float = math.inf
+    index_to_reach: int = 0
+    """The highest raft index that any member had applied when its latest Status was sent."""
+    raft_lag: int | None = None
+
+    behind: Behind | None = None
+    diverged: bool = False
     stalled: bool = False
-    doubted_at: float = NEVER
-    """When a call last found it other than we thought."""
+    contradicted_at: float = NEVER
+    """When a call last found it other than we thought. It gets no call until both probes are back."""
+    challenged_at: float = NEVER
+    """It may have lost its quorum since this time, unless it passes a read that was sent later."""
+    calls_link_silent: bool = False
+    """A call is overdue, and its connection has yet to answer a cheap question."""
+
+    reads: Timings = field(default_factory=Timings)
+    writes: Timings = field(default_factory=Timings)
+    read_probes: Timings = field(default_factory=Timings)
+    status_probes: Timings = field(default_factory=Timings)
+    late_reads: Delays = field(default_factory=Delays)
+    """Quorum reads that took far longer than another member's."""
+    leading_delays: Delays = field(default_factory=Delays)
+    """Writes and quorum reads that were slow while it led."""
 
     # Derived by `Cluster`.
     state: State = State.PROBING
     serving_at: float = NEVER
     """The last moment at which it was serving."""
-    left_at: float | None = None
+    overdue_seconds: float = OVERDUE_SECONDS
+    ejected_at: float | None = None
     """Since when it has been given up on: streams move off it, and its open attempts count as stuck."""
 
     @property
@@ -110,12 +146,22 @@ class Member:
         return self.report.member_id
 
     @property
-    def left(self) -> bool:
-        return self.left_at is not None
+    def ejected(self) -> bool:
+        return self.ejected_at is not None
+
+    left = ejected
 
     @property
-    def doubted(self) -> bool:
-        return min(self.status_sent_at, self.read_sent_at) < self.doubted_at
+    def contradicted(self) -> bool:
+        return min(self.status_sent_at, self.read_sent_at) < self.contradicted_at
+
+    def in_doubt(self, now: float) -> bool:
+        """Whether a write that is sent to it now is likely to end as unknown."""
+        return (
+            self.read_sent_at <= self.challenged_at
+            or self.waited(Probe.READ, now) >= self.overdue_seconds
+            or self.calls_link_silent
+        )
 
     def waited(self, probe: Probe, now: float) -> float:
         return now - self.asked_at.get(probe, now)
@@ -136,7 +182,7 @@ class Member:
             self.stalled = True
 
     def own_state(self) -> State:
-        """Its state, leaving aside whether it belongs to our cluster."""
+        """Its state, leaving aside whether it belongs to our cluster, agrees with it, and is quick."""
         if self.report.is_learner:
             return State.LEARNER
         if self.stalled:

@@ -1,21 +1,25 @@
 """The cluster's state in an operator's words."""
 
-from functools import lru_cache
 from typing import Final
 
-from etcd_retry_proxy._core.cluster.member import Member, State
+from etcd_retry_proxy._core.cluster.advice import advise
+from etcd_retry_proxy._core.cluster.endpoint import Endpoint
+from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Probe, State
 from etcd_retry_proxy._core.cluster.state import Cluster
-from etcd_retry_proxy._core.records import EndpointView, ViewChanged
+from etcd_retry_proxy._core.records import EndpointView, MemberLevels, ViewChanged
 from etcd_retry_proxy._core.retry.methods import Route
-from etcd_retry_proxy._core.versions import Version
 
 _DETAILS: Final = {
     State.STALLED: "it leaves probes unanswered while other members answer",
     State.NO_LEADER: "it knows of no leader, or cannot reach it",
     State.FOREIGN: "it belongs to another cluster",
     State.SPLIT: "others have another leader and member list, as after --force-new-cluster",
+    State.DIVERGED: "its revision differs from the other members'",
+    State.SLOW: "it has lately been much slower than another member",
+    State.REMOVED: "its member is no longer in the member list",
 }
 _DISPUTED: Final = "the endpoints belong to different clusters and none has a majority; set --cluster-id"
+_ROUTES: Final = (("reads", Route.FIRST), ("writes", Route.LEADER), ("watches", Route.FIRST))
 
 
 def describe(cluster: Cluster) -> ViewChanged:
@@ -24,9 +28,9 @@ def describe(cluster: Cluster) -> ViewChanged:
         leader_id=_hex(cluster.leader_id),
         term=cluster.term,
         writable=cluster.routes[Route.LEADER] is not None,
-        endpoints=tuple(
-            [_endpoint(cluster, endpoint, member) for endpoint, member in cluster.endpoints.items()]
-        ),
+        endpoints=tuple([_describe_endpoint(cluster, endpoint) for endpoint in cluster.endpoints.values()]),
+        leader_is_slow=cluster.leader_is_slow,
+        advice=advise(cluster),
     )
 
 
@@ -35,40 +39,47 @@ def why_no_leader(view: ViewChanged) -> str:
     return f"no leader: {'; '.join(causes)}"
 
 
-def _endpoint(cluster: Cluster, endpoint: str, member: Member | None) -> EndpointView:
+def levels(cluster: Cluster, now: float) -> tuple[MemberLevels, ...]:
+    return tuple(_levels(cluster, endpoint, now) for endpoint in cluster.endpoints.values())
+
+
+def _describe_endpoint(cluster: Cluster, endpoint: Endpoint) -> EndpointView:
+    member, state = endpoint.member, endpoint.state
     if member is None:
-        error = cluster.errors.get(endpoint)
-        return EndpointView(endpoint, State.DOWN if error else State.PROBING, error or "")
+        return EndpointView(endpoint.url, state, _DETAILS.get(state, endpoint.error))
     report = member.report
-    return _connected(
-        endpoint,
-        member.state,
-        None if member.roaming else report.member_id,
-        report.cluster_id,
-        report.version,
-        member is cluster.leader,
-        cluster.identity.cluster_id is None,
+    undecided = cluster.identity.cluster_id is None and state is State.SPLIT
+    return EndpointView(
+        endpoint.url,
+        state,
+        _DISPUTED if undecided else _DETAILS.get(state, ""),
+        member_id="several" if member.roaming else _hex(member.id),
+        cluster_id=_hex(report.cluster_id),
+        version=".".join(map(str, report.version)),
+        is_leader=member is cluster.leader,
+        serves=tuple([calls for calls, route in _ROUTES if cluster.routes[route] is member]),
+        alarms=report.alarms,
     )
 
 
-@lru_cache  # Every probe asks, and the answer is nearly always the last one.
-def _connected(
-    endpoint: str,
-    state: State,
-    member_id: int | None,
-    cluster_id: int,
-    version: Version,
-    is_leader: bool,
-    undecided: bool,
-) -> EndpointView:
-    return EndpointView(
-        endpoint,
-        state,
-        _DISPUTED if undecided and state is State.SPLIT else _DETAILS.get(state, ""),
-        member_id="several" if member_id is None else _hex(member_id),
-        cluster_id=_hex(cluster_id),
-        version=".".join(map(str, version)),
-        is_leader=is_leader,
+def _levels(cluster: Cluster, endpoint: Endpoint, now: float) -> MemberLevels:
+    member, state_seconds = endpoint.member, now - endpoint.state_since
+    if member is None:
+        return MemberLevels(endpoint.url, state_seconds, endpoint.failed_attempts)
+    report, raft_lag = member.report, member.raft_lag
+    if report.cluster_id != cluster.identity.cluster_id or member.state is State.SPLIT:
+        raft_lag = None
+    elif report.applied_index is not None and member.waited(Probe.STATUS, now) > STALL_SECONDS:
+        raft_lag = max(cluster.applied_index - report.applied_index, 0)
+    return MemberLevels(
+        endpoint.url,
+        state_seconds,
+        endpoint.failed_attempts,
+        read_seconds=member.reads.usual or member.read_probes.usual,
+        write_seconds=member.writes.usual,
+        raft_lag=raft_lag,
+        database_bytes=report.database_bytes,
+        quota_bytes=report.quota_bytes,
     )
 
 

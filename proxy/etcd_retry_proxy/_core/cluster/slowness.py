@@ -1,0 +1,49 @@
+"""When a member, a leader or a single call counts as slow.
+
+A member is judged by its quorum reads, because the probes ask the same of every member and real calls do not.
+Real calls decide how long is too long, and an overdue one makes the probes come faster.
+"""
+
+from collections.abc import Sequence
+from typing import Final
+
+from etcd_retry_proxy._core.cluster.member import OVERDUE_SECONDS, Member, Probe
+
+_LATE_SECONDS: Final = 0.15
+"""A quicker read is never late, however quick the others are: distance alone must not make a member slow."""
+_LATE_RATIO: Final = 4
+_COMPARED_SECONDS: Final = 1.0
+
+SLOW_WRITE_SECONDS: Final = 0.25
+
+_OVERDUE_RATIO: Final = 2.5
+_OVERDUE_MEMORY_SECONDS: Final = 3.0
+_LONGEST_OVERDUE_SECONDS: Final = 2.0
+
+
+def is_late(member: Member, sent_at: float, serving: Sequence[Member], now: float) -> bool:
+    """Whether the read that it has just passed took far longer than any of another member's meanwhile."""
+    seconds = now - sent_at
+    if seconds < _LATE_SECONDS:
+        return False
+    for other in serving:
+        longest = other.read_probes.longest(sent_at - _COMPARED_SECONDS)
+        if other is member or longest is None:
+            continue
+        if seconds >= _LATE_RATIO * max(longest, other.waited(Probe.READ, now)):
+            return True
+    return False
+
+
+def slows_writes(leader: Member, serving: Sequence[Member], now: float) -> bool:
+    """Status needs no quorum and no disk. If that is slow everywhere too, the leader is not to blame."""
+    return leader.leading_delays.persist(now) and any(
+        (member.status_probes.usual or 0) * _LATE_RATIO < SLOW_WRITE_SECONDS for member in serving
+    )
+
+
+def overdue_seconds(member: Member, now: float) -> float:
+    """How long a small call may wait for this member. It grows with the load, which hedging must not feed."""
+    since = now - _OVERDUE_MEMORY_SECONDS
+    longest = max(member.read_probes.longest(since) or 0, member.reads.longest(since) or 0)
+    return min(max(_OVERDUE_RATIO * longest, OVERDUE_SECONDS), _LONGEST_OVERDUE_SECONDS)
