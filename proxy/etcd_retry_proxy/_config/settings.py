@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from etcd_retry_proxy._config.ciphers import check_cipher_suites
 from etcd_retry_proxy._core.address import Address
 
 DEFAULT_LISTEN = "http://127.0.0.1:23790"
@@ -119,6 +120,7 @@ class Settings:
                 )
 
     def _check_tls(self) -> None:
+        check_cipher_suites(self.cipher_suites)
         if self.transport == "grpcio":
             for name in ("tls_min_version", "cipher_suites"):
                 if getattr(self, name) != getattr(Settings, name):

@@ -1,0 +1,222 @@
+"""Opens a connection to a member or says, in an operator's words, why it cannot."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import random
+import socket
+import ssl
+from dataclasses import dataclass
+from typing import Any, Final
+
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._ports import Pem
+from etcd_retry_proxy._transport.native import tls
+from etcd_retry_proxy._transport.native.calls import MemberConnection, Owner
+from etcd_retry_proxy._transport.native.wire import Wire
+
+_PEER_PORT: Final = "is this the peer port? etcd serves clients on 2379 by default, and peers on 2380"
+_WRONG_NAME: Final = (62, 64)  # X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH.
+_OUT_OF_DATE: Final = (9, 10)  # X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED.
+_CERTIFICATE_ALERTS: Final = ("CERTIFICATE", "UNKNOWN_CA", "DECRYPT_ERROR", "ACCESS_DENIED")
+
+
+class DialError(Exception):
+    """Its message names the cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """One of the addresses that a member's name stands for."""
+
+    family: socket.AddressFamily
+    where: Any
+
+
+class MemberWire(Wire[MemberConnection]):
+    def __init__(self, owner: Owner) -> None:
+        super().__init__()
+        self.connection = MemberConnection(owner, self.flush_soon)
+        self.settled: asyncio.Future[Exception | None] = self.loop.create_future()
+        """Done when the member's settings have come, or never will."""
+        self.first_bytes = b""
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if not self.settled.done():
+            self.first_bytes = self.first_bytes or data[:16]
+            if self.connection.greeted or self.connection.closed_because is not None:
+                self.settled.set_result(None)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        if not self.settled.done():
+            self.settled.set_result(error)
+
+
+class Dialler:
+    def __init__(self, address: Address, pem: Pem, settings: Settings | None) -> None:
+        self._address = address
+        self._pem = pem
+        self._settings = settings
+        self.server_name = (settings and settings.tls_server_name) or address.host.partition("%")[0]
+
+    async def find(self, owner: Owner, timeout: float) -> tuple[MemberWire, Place]:
+        """Look the name up, and connect to any of its addresses. Raises DialError."""
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + timeout
+        places = await self._look_up(timeout)
+        # Dialling a name again must be able to reach another of its addresses.
+        random.shuffle(places)
+        causes = []
+        for left, place in zip(range(len(places), 0, -1), places, strict=True):
+            share = timeout if len(places) == 1 else (give_up_at - loop.time()) / left
+            try:
+                return await self.open(owner, place, share), place
+            except DialError as error:
+                causes.append(str(error))
+        raise DialError("; ".join(sorted(set(causes))))
+
+    async def open(self, owner: Owner, place: Place, timeout: float) -> MemberWire:
+        """Raises DialError."""
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._open(owner, place)
+        except TimeoutError:
+            raise DialError(f"no answer within {timeout:.2g} s") from None
+
+    async def _look_up(self, timeout: float) -> list[Place]:
+        host, port = self._address.host, self._address.port
+        if self._address.scheme == "unix":
+            return [Place(socket.AF_UNIX, host)]
+        try:
+            try:
+                found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+            except socket.gaierror:
+                async with asyncio.timeout(timeout):
+                    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or str(error) or f"no answer within {timeout:g} s"
+            raise DialError(f"cannot look up the name '{host}': {cause}") from None
+        return list({Place(family, where) for family, _, _, _, where in found})
+
+    async def _open(self, owner: Owner, place: Place) -> MemberWire:
+        context = None
+        if self._address.scheme == "https":
+            try:
+                context = tls.toward_members(self._pem, self._settings)
+            except OSError as error:
+                raise DialError(f"cannot use --cacert, --cert or --key: {error}") from None
+        try:
+            sock = await _connect(place)
+        except OSError as error:
+            raise DialError(os.strerror(error.errno).lower() if error.errno else str(error)) from None
+        wire = MemberWire(owner)
+        try:
+            transport = await self._attach(wire, sock, context)
+        except OSError as error:
+            raise DialError(await self._why_no_handshake(error, place)) from None
+        try:
+            failure = await wire.settled
+        except asyncio.CancelledError:
+            transport.abort()
+            raise
+        if wire.connection.greeted and not wire.connection.going_away:
+            return wire
+        transport.abort()
+        raise DialError(await self._why_no_settings(wire, failure, place))
+
+    async def _attach(
+        self, protocol: asyncio.Protocol, sock: socket.socket, context: ssl.SSLContext | None
+    ) -> asyncio.Transport:
+        loop = asyncio.get_running_loop()
+        connect = loop.create_unix_connection if sock.family == socket.AF_UNIX else loop.create_connection
+        name = self.server_name if context else None
+        transport, _ = await connect(lambda: protocol, sock=sock, ssl=context, server_hostname=name)
+        return transport
+
+    # Causes
+
+    async def _why_no_handshake(self, error: OSError, place: Place) -> str:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            if error.verify_code in _WRONG_NAME:
+                return (
+                    f"the member's certificate is not valid for '{self.server_name}'; "
+                    "use an address that it names, or set --tls-server-name"
+                )
+            if error.verify_code in _OUT_OF_DATE:
+                return f"the member's certificate is out of date: {error.verify_message}"
+            roots = "--cacert" if self._pem.ca else "the system's roots, and --cacert is not set"
+            return f"the member's certificate is not signed by a CA in {roots} ({error.verify_message})"
+        reason = getattr(error, "reason", None) or ""
+        if "ALERT" in reason or reason == "UNSUPPORTED_PROTOCOL":
+            return self._explain_alert(reason)
+        if reason == "WRONG_VERSION_NUMBER" or await _answers_plaintext(place):
+            return f"the member does not speak TLS; use {dataclasses.replace(self._address, scheme='http')}"
+        return f"the TLS handshake failed: {reason or error.strerror or 'the connection was closed'}"
+
+    async def _why_no_settings(self, wire: MemberWire, error: Exception | None, place: Place) -> str:
+        if "ALERT" in (reason := getattr(error, "reason", None) or ""):
+            return self._explain_alert(reason)  # TLS 1.3 judges our certificate after the handshake.
+        if wire.connection.greeted:
+            return "the member is closing its connections"
+        if self._address.scheme == "http" and await self._speaks_tls(place):
+            return f"the member speaks TLS; use {dataclasses.replace(self._address, scheme='https')}"
+        if wire.first_bytes.startswith(b"HTTP/1."):
+            return f"the server speaks HTTP/1.1 and not gRPC; {_PEER_PORT}"
+        if wire.first_bytes:
+            return "the server does not speak gRPC"
+        if self._address.scheme == "https":
+            return (
+                "the member closed the connection after the TLS handshake; "
+                f"does it accept our --cert, and {_PEER_PORT}"
+            )
+        return f"the server closed the connection without a word; if it is not stopping, {_PEER_PORT}"
+
+    def _explain_alert(self, reason: str) -> str:
+        alert = reason.partition("ALERT_")[2].replace("_", " ").lower() or "unsupported protocol"
+        if any(word in reason for word in _CERTIFICATE_ALERTS):
+            if self._pem.cert is None:
+                return f"the member requires a client certificate; set --cert and --key ({alert})"
+            return f"the member does not accept our client certificate, --cert ({alert})"
+        if "APPLICATION_PROTOCOL" in reason:
+            return f"the server does not speak HTTP/2; {_PEER_PORT}"
+        return (
+            f"the TLS handshake failed ({alert}); "
+            "compare --tls-min-version, --cipher-suites and --cert with what the member requires"
+        )
+
+    async def _speaks_tls(self, place: Place) -> bool:
+        try:
+            context = tls.toward_members(Pem(), None)
+            (await self._attach(asyncio.Protocol(), await _connect(place), context)).abort()
+        except OSError as error:
+            reason = getattr(error, "reason", None) or ""
+            return isinstance(error, ssl.SSLCertVerificationError) or "ALERT" in reason
+        return True
+
+
+async def _connect(place: Place) -> socket.socket:
+    """There is no TCP keepalive, since no timer may close a link."""
+    sock = socket.socket(place.family)
+    try:
+        sock.setblocking(False)
+        if place.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        await asyncio.get_running_loop().sock_connect(sock, place.where)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def _answers_plaintext(place: Place) -> bool:
+    loop = asyncio.get_running_loop()
+    with contextlib.suppress(OSError), await _connect(place) as sock:
+        await loop.sock_sendall(sock, b"GET /version HTTP/1.0\r\n\r\n")
+        status = (await loop.sock_recv(sock, 16)).split()
+        # Go's server for HTTPS answers plaintext too, with 400.
+        return len(status) > 1 and status[0].startswith(b"HTTP/1.") and status[1] != b"400"
+    return False

@@ -1,0 +1,67 @@
+"""Every bound of the native transport. `docs/transport.md` gives the reason for each."""
+
+from dataclasses import dataclass
+from typing import Final
+
+_KIB: Final = 1 << 10
+_MIB: Final = 1 << 20
+
+# On any peer
+
+FRAME_BYTES: Final = 16 * _KIB
+HEADER_LIST_BYTES: Final = _MIB
+HEADER_FIELDS: Final = 256
+OWED_BYTES: Final = 4 * _MIB
+"""Output that flow control does not cover, such as acknowledgements, for a peer that does not read."""
+IDLE_FRAMES: Final = 32_768
+"""A burst of frames that carry no work, such as resets and pings."""
+IDLE_FRAMES_PER_SECOND: Final = 2_000
+
+# On clients
+
+CONNECTIONS: Final = 16_384
+HANDSHAKE_SECONDS: Final = 10.0
+"""For the TLS handshake, and again for the HTTP/2 preface."""
+STREAMS_PER_CONNECTION: Final = 16_384
+STREAMS: Final = 65_536
+REQUEST_WINDOW_BYTES: Final = 32 * _KIB
+LARGE_REQUEST_BYTES: Final = 4 * _MIB
+"""The messages larger than their window that may be arriving at once on a connection. One always may."""
+ARRIVING_BYTES: Final = 64 * _MIB
+"""All requests that the service has yet to get. It is at least twice `--max-request-bytes`."""
+UNREAD_REPLIES: Final = 1_024
+"""A connection with more of these gets no new call while `REPLY_BYTES` is exceeded."""
+
+# On replies
+
+REPLY_WINDOW_BYTES: Final = 64 * _KIB
+WIDEST_WINDOW_BYTES: Final = 2 * _MIB
+WINDOW_GROWTH_BYTES: Final = 16 * _MIB
+"""What all streams together may add to their windows."""
+LARGE_REPLY_BYTES: Final = 16 * _MIB
+"""As `LARGE_REQUEST_BYTES`, on a connection to a member."""
+LONG_REPLY_BYTES: Final = 4 * _MIB
+"""A longer reply is offered in parts."""
+REPLY_BYTES: Final = 32 * _MIB
+"""While replies hold more than this, each one that is larger than its window is offered in parts."""
+
+# On sending
+
+QUEUED_BYTES: Final = 64 * _KIB
+"""A stream with more than this to send is not writable."""
+WRITE_BYTES: Final = 256 * _KIB
+"""Roughly the most that one write gives a socket, and what the socket may hold before it is given no more."""
+CONNECTIONS_PER_LINK: Final = 1_024
+
+
+@dataclass(slots=True)
+class Tally:
+    """Bytes that several streams hold between them."""
+
+    bytes: int = 0
+
+
+# Memory belongs to the process, so these are shared by every link and listener in it.
+replies: Final = Tally()
+"""Received from members or queued for clients."""
+window_growth: Final = Tally()

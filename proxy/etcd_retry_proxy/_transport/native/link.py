@@ -1,0 +1,250 @@
+"""A link to a member: one connection as a rule, and more when that one can take no further stream."""
+
+import asyncio
+import math
+from typing import Final
+
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.rpc import Metadata, RpcError
+from etcd_retry_proxy._ports import Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream
+from etcd_retry_proxy._transport.native import heads, limits
+from etcd_retry_proxy._transport.native.calls import Call, MemberConnection, timed_out, unavailable
+from etcd_retry_proxy._transport.native.dialling import DialError, Dialler, MemberWire, Place
+from etcd_retry_proxy._transport.native.frames import END_STREAM, LARGEST
+
+_REMEMBERED_HEADS: Final = 256
+_SMALL_HEAD_BYTES: Final = 4 << 10
+_SWEEP_SECONDS: Final = 0.02
+_DIAL_SECONDS: Final = 5.0
+_DIALS_AT_ONCE: Final = 16
+
+_NOT_CONNECTED: Final = unavailable("the connection is closed", never_sent=True)
+_CUT_SHORT: Final = unavailable("the connection was closed during the call")
+
+
+def dial(address: Address, pem: Pem | None = None, settings: Settings | None = None) -> Link:
+    """A link that is yet to connect. Each looks its name up anew."""
+    return _Link(address, Dialler(address, pem or Pem(), settings))
+
+
+class _Link:
+    """All its connections go to the address that the first one reached, and it is lost with any of them."""
+
+    def __init__(self, address: Address, dialler: Dialler) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._now = self.loop.time
+        self._dialler = dialler
+        self._tls = address.scheme == "https"
+        self._authority = "localhost" if address.scheme == "unix" else address.authority
+        self._blocks: dict[tuple[str, Metadata], bytes] = {}
+
+        self._place: Place | None = None
+        self._wires: dict[MemberConnection, MemberWire] = {}
+        self._current: MemberConnection | None = None
+        """Where the next call goes if there is room. None unless the link takes calls."""
+        self._dials: set[asyncio.Task[None]] = set()
+        self._heard_at = -math.inf
+
+        self._calls: set[Call] = set()
+        self._waiting: dict[Call, bytes] = {}
+        """The calls that no connection has had room for, in order, with their headers."""
+        self._tending = False
+        self._sweep_at = math.inf
+        self._sweep: asyncio.TimerHandle | None = None
+        self._lost = asyncio.Event()
+        self._shut = asyncio.Event()
+
+    # The port
+
+    @property
+    def heard_at(self) -> float:
+        return max((self._heard_at, *(connection.now for connection in self._wires)))
+
+    async def connect(self, timeout: float) -> None:
+        try:
+            if not self._lost.is_set():
+                wire, self._place = await self._dialler.find(self, timeout)
+                self._adopt(wire)
+            if self._lost.is_set():
+                raise DialError(_NOT_CONNECTED.message)
+        except DialError as error:
+            self._lose()
+            raise RpcError(unavailable(str(error), never_sent=True)) from None
+
+    async def lost(self) -> None:
+        if self._current is not None:
+            await self._lost.wait()
+
+    def call(
+        self, path: str, metadata: Metadata, deadline: float | None, request: bytes, sink: ReplySink
+    ) -> Upstream:
+        call = Call(self, deadline, sink, None)
+        if self._start(call, path, metadata):
+            call.send_message(request, END_STREAM)
+        return call
+
+    def stream(
+        self, path: str, metadata: Metadata, deadline: float | None, sink: StreamSink
+    ) -> UpstreamStream:
+        call = Call(self, deadline, None, sink)
+        self._start(call, path, metadata)
+        return call
+
+    def abandon(self) -> None:
+        self._lose()
+        for call in list(self._calls):
+            if not call.kept_open:
+                call.fail_soon(_CUT_SHORT)
+
+    async def close(self) -> None:
+        self._lose()
+        try:
+            await self._shut.wait()
+        finally:
+            for call in list(self._calls):
+                call.fail_soon(_CUT_SHORT)
+
+    # What calls and connections report. They may be in the middle of something, so the work is done later.
+
+    def on_room(self) -> None:
+        if self._waiting or len(self._wires) > 1:
+            self._tend_soon()
+
+    def on_call_ended(self, call: Call) -> None:
+        self._calls.discard(call)
+        if self._waiting:
+            self._waiting.pop(call, None)
+        if self._current is None:
+            self._tend_soon()
+
+    def on_going_away(self, connection: MemberConnection) -> None:
+        if connection in self._wires:
+            self._lose()
+
+    # Starting calls
+
+    def _start(self, call: Call, path: str, metadata: Metadata) -> bool:
+        if (connection := self._current) is None:
+            call.fail_soon(_NOT_CONNECTED)
+            return False
+        if (block := self._blocks.get((path, metadata))) is None:
+            block = heads.request_block(self._tls, self._authority, path, metadata)
+            if len(block) <= _SMALL_HEAD_BYTES:
+                if len(self._blocks) >= _REMEMBERED_HEADS:
+                    self._blocks.clear()
+                self._blocks[path, metadata] = block
+        self._calls.add(call)
+        if call.deadline is not None and call.deadline < self._sweep_at:
+            self._sweep_by(call.deadline)
+        if (
+            connection.room > 0
+            and not self._waiting
+            and len(connection.streams) < connection.max_streams
+            and connection.last_id < LARGEST
+        ):
+            return self._open(connection, call, block)
+        self._waiting[call] = block
+        self._tend_soon()
+        return True
+
+    def _open(self, connection: MemberConnection, call: Call, block: bytes) -> bool:
+        if call.deadline is not None:
+            if (seconds := call.deadline - self._now()) <= 0:
+                call.fail_soon(timed_out(never_sent=True))
+                return False
+            block += heads.timeout_field(seconds)
+        connection.open(call, block)
+        return True
+
+    def _tend_soon(self) -> None:
+        if not self._tending:
+            self._tending = True
+            self.loop.call_soon(self._tend)
+
+    def _tend(self) -> None:
+        """Start the calls that wait, and close the connections that have no more to do."""
+        self._tending = False
+        lost = self._lost.is_set()
+        for connection in list(self._wires):
+            if not connection.streams and (lost or connection.out_of_ids):
+                self._heard_at = max(self._heard_at, connection.now)
+                self._wires.pop(connection).abort()
+        if not lost:
+            self._start_waiting()
+        elif not self._calls:
+            self._stop_sweeping()
+            self._shut.set()
+
+    def _start_waiting(self) -> None:
+        for connection in self._wires:
+            while self._waiting and connection.room > 0 and not connection.full:
+                call = next(iter(self._waiting))
+                self._current = connection
+                if self._open(connection, call, self._waiting.pop(call)):
+                    call.offer_queue()
+        # A connection that is merely behind with its writing is no reason for another.
+        if self._waiting and self._current is not None and all(connection.full for connection in self._wires):
+            needed = math.ceil(len(self._waiting) / max(1, self._current.max_streams))
+            allowed = min(_DIALS_AT_ONCE, limits.CONNECTIONS_PER_LINK - len(self._wires))
+            for _ in range(min(needed, allowed) - len(self._dials)):
+                self._dials.add(self.loop.create_task(self._add_connection()))
+
+    # Connections
+
+    async def _add_connection(self) -> None:
+        assert self._place is not None
+        try:
+            try:
+                wire = await self._dialler.open(self, self._place, _DIAL_SECONDS)
+            finally:
+                self._dials.discard(asyncio.current_task())  # type: ignore[arg-type]
+        except DialError:
+            self._lose()
+        else:
+            self._adopt(wire)
+
+    def _adopt(self, wire: MemberWire) -> None:
+        connection = wire.connection
+        self._wires[connection] = wire
+        if self._lost.is_set() or connection.going_away or not connection.max_streams:
+            self._lose()
+        else:
+            self._current = connection
+            self._tend_soon()
+
+    def _lose(self) -> None:
+        self._lost.set()
+        self._current = None
+        for dialling in self._dials:
+            dialling.cancel()
+        for call in list(self._waiting):
+            call.fail_soon(_NOT_CONNECTED)
+        self._tend_soon()
+
+    # Deadlines. One timer serves the link, so a call that is answered in time costs none.
+
+    def _sweep_by(self, deadline: float) -> None:
+        when = max(deadline, self._now() + _SWEEP_SECONDS)
+        if when < self._sweep_at:
+            self._stop_sweeping()
+            self._sweep_at = when
+            # The loop takes no delay of centuries.
+            self._sweep = self.loop.call_later(min(when - self._now(), 3600), self._expire)
+
+    def _stop_sweeping(self) -> None:
+        if self._sweep is not None:
+            self._sweep.cancel()
+        self._sweep, self._sweep_at = None, math.inf
+
+    def _expire(self) -> None:
+        self._stop_sweeping()
+        now, earliest = self._now(), math.inf
+        for call in list(self._calls):
+            if call.deadline is None or call.ended:
+                continue
+            if call.deadline <= now:
+                call.fail(timed_out(never_sent=not call.id))
+            else:
+                earliest = min(earliest, call.deadline)
+        self._sweep_by(earliest)

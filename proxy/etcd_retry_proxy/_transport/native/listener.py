@@ -1,0 +1,238 @@
+"""Serves a `Service`: the addresses, who is calling, and which protocol a connection speaks."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+from typing import Final, cast
+
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.rpc import Code, Failure, Origin
+from etcd_retry_proxy._ports import Http1, Pem, Service
+from etcd_retry_proxy._transport import unix_socket
+from etcd_retry_proxy._transport.native import frames, limits, tls
+from etcd_retry_proxy._transport.native.served import ClientConnection, Server
+from etcd_retry_proxy._transport.native.wire import Wire
+
+_BACKLOG: Final = 4_096
+_ACCEPTED_PER_TURN: Final = 16
+_OUT_OF_FILES_SECONDS: Final = 0.1
+_LAST_ANSWERS_SECONDS: Final = 1.0
+_TCP_OPTIONS: Final = (
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    # These find clients that vanished without closing their connection.
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+)
+_STOPPING: Final = Failure(Code.UNAVAILABLE, "etcd-retry-proxy: stopping", Origin.PROXY)
+
+
+class Listener:
+    def __init__(
+        self, service: Service, settings: Settings, pem: Callable[[], Pem], http1: Http1 | None = None
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._server = Server(service, self._loop, settings.max_request_bytes)
+        self._settings = settings
+        self._pem = pem
+        self._http1 = http1
+        self._claims = contextlib.ExitStack()
+        self._sockets: dict[socket.socket, Address] = {}
+        self._greetings: set[asyncio.Task[None]] = set()
+        self._wires: set[Wire[ClientConnection]] = set()
+
+    async def start(self) -> None:
+        for address in self._settings.listen:
+            try:
+                if address.scheme == "https":
+                    self._tls_context()
+                self._bind(address)
+            except OSError as error:
+                self.stop_accepting()
+                self._claims.close()
+                raise OSError(f"cannot listen on '{address}': {error.strerror or error}") from None
+        for listening in self._sockets:
+            self._watch(listening)
+
+    def stop_accepting(self) -> None:
+        while self._sockets:
+            listening, _ = self._sockets.popitem()
+            self._loop.remove_reader(listening.fileno())
+            listening.close()
+        for greeting in self._greetings:
+            greeting.cancel()
+        for wire in self._wires:
+            wire.connection.stop_accepting()
+
+    async def close(self) -> None:
+        self.stop_accepting()
+        wires = list(self._wires)
+        try:
+            for wire in wires:
+                for call in wire.connection.calls():
+                    call.abort(_STOPPING)
+            give_up_at = self._loop.time() + _LAST_ANSWERS_SECONDS
+            while any(wire.connection.streams for wire in wires) and self._loop.time() < give_up_at:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            for wire in wires:
+                wire.close()
+            if pending := [*self._greetings, *(wire.closed for wire in wires)]:
+                await asyncio.wait(pending)
+        finally:
+            for wire in list(self._wires):
+                wire.abort()
+            self._claims.close()
+
+    # Listening
+
+    def _bind(self, address: Address) -> None:
+        if address.scheme == "unix":
+            path = Path(address.host)
+            self._claims.enter_context(unix_socket.claim(path))
+            path.unlink(missing_ok=True)
+            listening = socket.socket(socket.AF_UNIX)
+            self._sockets[listening] = address
+            with unix_socket.owner_only():
+                listening.bind(address.host)
+            self._claims.callback(path.unlink, missing_ok=True)
+            listening.listen(_BACKLOG)
+            return
+        for family, where in _local_addresses(address):
+            both = family == socket.AF_INET6 and address.is_wildcard
+            try:
+                listening = socket.create_server(where, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+            except OSError as error:
+                # Its message would repeat the address.
+                raise OSError(str(error.strerror).partition(" (while")[0]) from None
+            self._sockets[listening] = address
+            for option in _TCP_OPTIONS:  # Accepted sockets inherit them.
+                listening.setsockopt(*option)
+
+    def _watch(self, listening: socket.socket) -> None:
+        if listening in self._sockets:
+            listening.setblocking(False)
+            self._loop.add_reader(listening.fileno(), self._accept, listening)
+
+    def _accept(self, listening: socket.socket) -> None:
+        """The loop's own server cannot change its certificate, nor count the connections in a handshake."""
+        for _ in range(_ACCEPTED_PER_TURN):
+            try:
+                accepted, _ = listening.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # Out of files or memory. The socket stays readable, so trying on would spin.
+                self._loop.remove_reader(listening.fileno())
+                self._loop.call_later(_OUT_OF_FILES_SECONDS, self._watch, listening)
+                return
+            if len(self._wires) + len(self._greetings) >= limits.CONNECTIONS:
+                accepted.close()
+                continue
+            greeting = self._loop.create_task(self._greet(accepted, self._sockets[listening]))
+            self._greetings.add(greeting)
+            greeting.add_done_callback(self._greetings.discard)
+
+    # A new connection
+
+    async def _greet(self, accepted: socket.socket, address: Address) -> None:
+        """Return when the connection has said what it speaks, or has been closed."""
+        secure = address.scheme == "https"
+        opening = _Opening(lambda transport, start: self._hand_over(transport, start, address))
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: opening,
+                accepted,
+                ssl=self._tls_context() if secure else None,
+                ssl_handshake_timeout=limits.HANDSHAKE_SECONDS if secure else None,
+            )
+            await asyncio.wait([opening.over], timeout=limits.HANDSHAKE_SECONDS)
+        except OSError:  # The client has left, or failed its handshake.
+            pass
+        finally:
+            opening.give_up()
+
+    def _hand_over(self, transport: asyncio.Transport, start: bytes, address: Address) -> None:
+        trusted = self._trusts(transport, address)
+        protocol: asyncio.Protocol
+        if self._http1 is not None and not start.startswith(frames.PREFACE):
+            protocol = self._http1(trusted)
+        else:
+            protocol = wire = Wire[ClientConnection]()
+            wire.connection = ClientConnection(self._server, wire.flush_soon, trusted=trusted)
+            self._wires.add(wire)
+            wire.closed.add_done_callback(lambda _: self._wires.discard(wire))
+            if not self._sockets:
+                wire.connection.stop_accepting()
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
+        protocol.data_received(start)
+
+    def _trusts(self, transport: asyncio.Transport, address: Address) -> bool:
+        # With no certificate there is no identity to lend.
+        if self._settings.cert is None or address.scheme == "unix":
+            return True
+        subject = (transport.get_extra_info("peercert") or {}).get("subject", ())
+        names = [value for part in subject for name, value in part if name == "commonName"]
+        # Of several, Go and so etcd take the last.
+        return bool(names) and names[-1] in self._settings.allowed_cn
+
+    def _tls_context(self) -> ssl.SSLContext:
+        return tls.toward_clients(self._pem(), self._settings, http1=self._http1 is not None)
+
+
+class _Opening(asyncio.Protocol):
+    """Reads until it is plain whether the client speaks HTTP/2: through its preface and its first frame."""
+
+    def __init__(self, hand_over: Callable[[asyncio.Transport, bytes], None]) -> None:
+        self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._hand_over = hand_over
+        self._transport: asyncio.Transport | None = None
+        self._start = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast("asyncio.Transport", transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._start += data
+        if self._transport is not None and not _may_be_unfinished_preface(self._start):
+            transport, self._transport = self._transport, None
+            self.over.set_result(None)
+            self._hand_over(transport, self._start)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._transport = None
+        if not self.over.done():
+            self.over.set_result(None)
+
+    def give_up(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport is not None:
+            transport.abort()
+
+
+def _may_be_unfinished_preface(start: bytes) -> bool:
+    magic, frame = start[: len(frames.PREFACE)], start[len(frames.PREFACE) :]
+    if not frames.PREFACE.startswith(magic):
+        return False
+    size = int.from_bytes(frame[:3])
+    return len(frame) < frames.HEADER_BYTES + (size if size <= limits.FRAME_BYTES else 0)
+
+
+def _local_addresses(address: Address) -> list[tuple[socket.AddressFamily, tuple[str, int]]]:
+    """Those of a name's addresses that this machine has. `localhost` often lists ::1 where IPv6 is off."""
+    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    every = list(dict.fromkeys((family, cast("tuple[str, int]", where)) for family, _, _, _, where in found))
+    return [(family, where) for family, where in every if _is_ours(family, where)] or every
+
+
+def _is_ours(family: socket.AddressFamily, where: tuple[str, int]) -> bool:
+    try:
+        with socket.socket(family) as trial:
+            trial.bind((where[0], 0, *where[2:]))
+    except OSError:
+        return False
+    return True

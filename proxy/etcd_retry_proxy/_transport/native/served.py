@@ -1,0 +1,421 @@
+"""The server's end: a client's connection, and each call on it."""
+
+import zlib
+from collections.abc import Callable
+from typing import Final, cast
+
+from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
+from etcd_retry_proxy._ports import CallHandler, ClientStream, Service, StreamHandler
+from etcd_retry_proxy._transport.native import frames, heads, limits
+from etcd_retry_proxy._transport.native.frames import Error, Setting
+from etcd_retry_proxy._transport.native.hpack import Field
+from etcd_retry_proxy._transport.native.http2 import Connection, Stream
+from etcd_retry_proxy._transport.native.messages import PREFIX, Grants, Loop, MessageStream
+
+_REMEMBERED_HEADS: Final = 512
+_SMALL_HEAD_BYTES: Final = 4 << 10
+_GZIP: Final = 16 + zlib.MAX_WBITS
+
+
+def _ours(code: Code, message: str) -> Failure:
+    return Failure(code, message, Origin.PROXY)
+
+
+# The words are grpc-go's, which is what etcd would have said.
+_BAD_TIMEOUT: Final = _ours(Code.INTERNAL, "malformed grpc-timeout")
+_BAD_FLAG: Final = _ours(Code.INTERNAL, "grpc: compressed flag set with identity or empty encoding")
+_BAD_GZIP: Final = _ours(Code.INTERNAL, "grpc: failed to decompress the received message")
+_CUT_SHORT: Final = _ours(Code.INTERNAL, "unexpected EOF")
+_NOT_GRPC: Final = b"Only gRPC is served over HTTP/2. Use HTTP/1.1 for etcd's other routes.\n"
+
+
+class Server:
+    """What the connections of one listener share."""
+
+    def __init__(self, service: Service, loop: Loop, max_request_bytes: int) -> None:
+        self.service = service
+        self.loop = loop
+        self.max_request_bytes = max_request_bytes
+        self.connections: set[ClientConnection] = set()
+        self.open_streams = 0
+        self.arriving_bytes = 0
+        self.max_arriving_bytes = max(limits.ARRIVING_BYTES, 2 * max_request_bytes)
+        self.heads: dict[tuple[Field, ...], tuple[heads.Request, bool]] = {}
+        """Requests that have been seen before, and whether each is unary."""
+
+    def shed(self) -> None:
+        """Refuse the newest calls of the connection that holds the most, until there is room again."""
+        holders = [
+            [call for call in connection.calls() if call.held_bytes] for connection in self.connections
+        ]
+        for calls in sorted(holders, key=lambda calls: -sum(call.held_bytes for call in calls)):
+            for call in reversed(calls):
+                call.abort(outcomes.HOLD_FULL)
+                if self.arriving_bytes <= self.max_arriving_bytes * 7 // 8:
+                    return
+
+
+class ClientConnection(Connection):
+    is_server = True
+    first_window = limits.REQUEST_WINDOW_BYTES
+
+    def __init__(self, server: Server, on_output: Callable[[], None], *, trusted: bool) -> None:
+        super().__init__(on_output, {Setting.MAX_CONCURRENT_STREAMS: limits.STREAMS_PER_CONNECTION})
+        self.server = server
+        self.trusted = trusted
+        self.grants = Grants(limits.LARGE_REQUEST_BYTES)
+        self.unread_replies = 0
+        self._last_served: int | None = None
+        """What our GOAWAY has named. The client may send any later call again, so none may be served."""
+        self._timeout_at = 0
+        server.connections.add(self)
+
+    def calls(self) -> list["ServedCall"]:
+        return [stream for stream in self.streams.values() if isinstance(stream, ServedCall)]
+
+    def stop_accepting(self) -> None:
+        if self._last_served is None and self.closed_because is None:
+            self.write(self.goaway(Error.NO_ERROR, ""))
+
+    def goaway(self, error: Error, cause: str) -> bytes:
+        if self._last_served is None:
+            self._last_served = self.last_id
+        return frames.goaway(self._last_served, error, cause)
+
+    def lose(self, cause: str) -> None:
+        self.server.connections.discard(self)
+        super().lose(cause)
+
+    def on_request(self, stream_id: int, fields: list[Field], got_end: bool) -> None:
+        if self._last_served is not None or len(self.streams) >= limits.STREAMS_PER_CONNECTION:
+            self._turn_away(stream_id, Error.REFUSED_STREAM)
+            return
+        server = self.server
+        # A client puts its timeout in the same place each time.
+        at, timeout = self._timeout_at, None
+        if at >= len(fields) or fields[at][0] != b"grpc-timeout":
+            at = _find_timeout(fields)
+        if at:
+            self._timeout_at, timeout = at, fields[at][1]
+            fields = fields[:at] + fields[at + 1 :]
+        if (known := server.heads.get(key := tuple(fields))) is None:
+            try:
+                request = heads.read_request(fields)
+            except heads.MalformedError:
+                self._turn_away(stream_id, Error.PROTOCOL_ERROR)
+                return
+            known = request, server.service.is_unary(request.path)
+            if request.size <= _SMALL_HEAD_BYTES:
+                if len(server.heads) >= _REMEMBERED_HEADS:
+                    server.heads.clear()
+                server.heads[key] = known
+        request, unary = known
+        stream = ServedCall(server, request, unary) if request.http_status == 200 else _NotGrpc(request)
+        self.attach(stream, stream_id)
+        server.open_streams += 1
+        stream.got_end = got_end
+        stream.begin(timeout)
+
+    def _turn_away(self, stream_id: int, error: Error) -> None:
+        self.reset(stream_id, error)
+        self.count_idle_frame()
+
+
+def _find_timeout(fields: list[Field]) -> int:
+    """Its place, or 0 if there is none. One among the pseudo-headers is left to be found malformed."""
+    for at, field in enumerate(fields):
+        if field[0] == b"grpc-timeout":
+            return 0 if any(name[:1] == b":" for name, _, _ in fields[at:]) else at
+    return 0
+
+
+class _Compressed(bytes):
+    """A message stays compressed until it is delivered, so that its window bounds what it holds."""
+
+    __slots__ = ()
+
+
+class ServedCall(MessageStream):
+    """Both a `Responder` and a `ClientStream`."""
+
+    __slots__ = (
+        *("_caller", "_compressed", "_handler", "_owed_bytes", "_request", "_server"),
+        *("_reading", "_sent_head", "_unary", "_unread"),
+    )
+
+    unsent = limits.replies
+    connection: ClientConnection
+    _caller: Caller
+
+    def __init__(self, server: Server, request: heads.Request, unary: bool) -> None:
+        MessageStream.__init__(self, limits.REQUEST_WINDOW_BYTES)
+        self._server = server
+        self._request = request
+        self._unary = unary
+        self._handler: CallHandler | None = None
+        self._reading = True
+        self._compressed = self._sent_head = self._unread = False
+        self._owed_bytes: int | None = None
+        """What is left of a reply in parts."""
+
+    def begin(self, timeout: bytes | None) -> None:
+        server, request, connection = self._server, self._request, self.connection
+        refusal, deadline = request.refusal, None
+        if timeout is not None:
+            if (seconds := heads.read_timeout(timeout)) is None:
+                refusal = _BAD_TIMEOUT
+            else:
+                deadline = connection.now + seconds
+        if server.open_streams > limits.STREAMS or (
+            connection.unread_replies > limits.UNREAD_REPLIES and limits.replies.bytes > limits.REPLY_BYTES
+        ):
+            refusal = outcomes.HOLD_FULL
+        if refusal is not None:
+            self.end(refusal)
+            return
+        self._caller = Caller(request.metadata, deadline, connection.trusted)
+        if request.size > _SMALL_HEAD_BYTES:
+            self.hold(request.size)
+        if not self._unary and not self.ended:
+            try:
+                handler = server.service.stream(request.path, self._caller, self)
+            except Exception as error:
+                self._crashed(error)
+            else:
+                self._handler = None if self.ended else handler
+        if self.got_end:
+            self.on_data(b"", 0, 0)
+
+    # The ports
+
+    def reply(self, reply: bytes) -> None:
+        if not self.ended and not self._sent_head:
+            self._sent_head = True
+            self.send_headers(heads.REPLY_HEAD)
+            self.send_message(reply)
+            self.end(None)
+
+    def fail(self, failure: Failure) -> None:
+        self.end(failure)
+
+    def reply_in_parts(self, size: int, head: bytes) -> ClientStream | None:
+        if self.ended or self._sent_head:
+            return None
+        self._sent_head = True
+        self._owed_bytes = size
+        self.send_headers(heads.REPLY_HEAD)
+        self.send_data(PREFIX.pack(0, size))
+        self.send(head)
+        return self
+
+    def send(self, message: bytes) -> None:
+        if self.ended:
+            return
+        if self._owed_bytes is None:
+            if not self._sent_head:
+                self._sent_head = True
+                self.send_headers(heads.REPLY_HEAD)
+            self.send_message(message)
+        elif len(message) > self._owed_bytes:
+            self.abort(outcomes.BUG)
+        elif message:
+            self._owed_bytes -= len(message)
+            self.send_data(message)
+            self._behind |= self.queued_bytes > limits.WRITE_BYTES
+
+    def end(self, failure: Failure | None) -> None:
+        if self.ended:
+            return
+        self._handler = None
+        self.let_go()
+        if self._owed_bytes:
+            # After trailers in the middle of a message, grpc-go reports INTERNAL, which nobody retries. This
+            # code makes it try again. Only a repeatable call is answered in parts, so that is safe.
+            self.reset(Error.REFUSED_STREAM)
+            return
+        trailers = heads.OK_TRAILERS if failure is None else heads.trailers_block(failure)
+        if self.queued_bytes:
+            self._unread = True
+            self.connection.unread_replies += 1
+        self.send_end(trailers if self._sent_head else heads.REPLY_HEAD + trailers)
+
+    def abort(self, failure: Failure) -> None:
+        """End the call over its handler's head."""
+        if (handler := self._handler) is not None:
+            self._server.loop.call_soon(handler.on_cancel)
+        self.end(failure)
+
+    # Events of the stream
+
+    def on_headers(self, fields: list[Field]) -> None:
+        if _are_trailers(self, fields):
+            self.on_data(b"", 0, 0)
+
+    def on_data(self, data: bytes, start: int, stop: int) -> None:
+        if self._reading:
+            self.read_messages(data, start, stop)
+            if self.got_end and self._reading and self._inbox is None:
+                self.deliver_end()
+
+    def on_reset(self, error: Error) -> None:
+        self.on_broken("")
+
+    def on_broken(self, cause: str) -> None:
+        handler, self._handler = self._handler, None
+        self.let_go()
+        if handler is not None:
+            self._tell(handler.on_cancel)
+
+    def on_drained(self) -> None:
+        if self._behind:
+            self._behind = False
+            if self._handler is not None:
+                self._tell(self._handler.on_writable)
+
+    def on_closed(self) -> None:
+        self._server.open_streams -= 1
+        if self._unread:
+            self.connection.unread_replies -= 1
+
+    # Messages
+
+    def begin_message(self, compressed: int, size: int) -> bool:
+        if not self._reading:
+            return False
+        if size > (limit := self._server.max_request_bytes):
+            words = f"grpc: received message larger than max ({size} vs. {limit})"
+            self.abort(_ours(Code.RESOURCE_EXHAUSTED, words))
+            return False
+        if compressed and (compressed > 1 or self._request.encoding != "gzip"):
+            self.abort(_BAD_FLAG)
+            return False
+        self._compressed = compressed == 1
+        return True
+
+    def take(self, message: bytes) -> None:
+        MessageStream.take(self, _Compressed(message) if self._compressed else message)
+
+    def deliver(self, message: bytes) -> None:
+        if type(message) is _Compressed:
+            if (inflated := self._inflate(message)) is None:
+                return
+            message = inflated
+        try:
+            if self._unary:
+                self._reading = False  # As in grpc-go, the first message is the request.
+                handler = self._server.service.call(self._request.path, self._caller, message, self)
+                if not self.ended:
+                    self._handler = handler
+            else:
+                cast("StreamHandler", self._handler).on_message(message)
+        except Exception as error:
+            self._crashed(error)
+
+    def deliver_end(self) -> None:
+        if self.ended or self._paused or not self._reading:
+            return
+        self._reading = False
+        if self.mid_message:
+            self.abort(_CUT_SHORT)
+        elif self._unary:
+            self.end(outcomes.NO_REQUEST)
+        else:
+            self._tell(cast("StreamHandler", self._handler).on_half_close)
+
+    def hold(self, size: int) -> None:
+        server = self._server
+        self.held_bytes += size
+        server.arriving_bytes += size
+        if size > 0 and server.arriving_bytes > server.max_arriving_bytes:
+            server.shed()
+
+    def ask_for_grant(self) -> None:
+        self.wait_for_grant(self.connection.grants)
+
+    def soon(self, callback: Callable[[], None]) -> None:
+        self._server.loop.call_soon(callback)
+
+    def _inflate(self, compressed: bytes) -> bytes | None:
+        limit = self._server.max_request_bytes
+        inflater = zlib.decompressobj(_GZIP)
+        try:
+            message = inflater.decompress(compressed, limit + 1)
+        except zlib.error:
+            message = b""
+        if len(message) > limit:
+            words = f"grpc: received message after decompression larger than max {limit}"
+            self.abort(_ours(Code.RESOURCE_EXHAUSTED, words))
+        elif not inflater.eof or inflater.unused_data:
+            self.abort(_BAD_GZIP)
+        else:
+            return message
+        return None
+
+    def _tell(self, callback: Callable[[], None]) -> None:
+        try:
+            callback()
+        except Exception as error:
+            self._crashed(error)
+
+    def _crashed(self, error: Exception) -> None:
+        """The client must not hang, and its other calls must not suffer."""
+        self._server.loop.call_exception_handler({"message": "a call's handler failed", "exception": error})
+        self.abort(outcomes.BUG)
+
+
+class _NotGrpc(Stream):
+    """Any other HTTP request. It is read to its end, and gets an error in plain text."""
+
+    __slots__ = ("_body_bytes", "_request")
+
+    unsent = limits.replies
+    connection: ClientConnection
+
+    def __init__(self, request: heads.Request) -> None:
+        super().__init__()
+        self._request = request
+        self._body_bytes = 0
+
+    def begin(self, timeout: bytes | None) -> None:
+        if self.connection.server.open_streams > limits.STREAMS:
+            self.connection.break_stream(self, Error.REFUSED_STREAM, "")
+        else:
+            self.on_data(b"", 0, 0)
+
+    def on_headers(self, fields: list[Field]) -> None:
+        if _are_trailers(self, fields):
+            self.on_data(b"", 0, 0)
+
+    def on_data(self, data: bytes, start: int, stop: int) -> None:
+        self._body_bytes += stop - start
+        if not self.got_end:
+            if self.receive_window < limits.REQUEST_WINDOW_BYTES // 2:
+                self.widen(limits.REQUEST_WINDOW_BYTES)
+        elif self._request.content_length not in (None, b"%d" % self._body_bytes):
+            self.connection.break_stream(self, Error.PROTOCOL_ERROR, "")
+        else:
+            self.send_headers(heads.plain_reply_block(self._request.http_status))
+            self.send_data(_NOT_GRPC, frames.END_STREAM)
+
+    def on_reset(self, error: Error) -> None:
+        pass
+
+    def on_broken(self, cause: str) -> None:
+        pass
+
+    def on_closed(self) -> None:
+        self.connection.server.open_streams -= 1
+
+
+def _are_trailers(stream: Stream, fields: list[Field]) -> bool:
+    """Whether a request's second headers are valid. If not, this breaks the stream."""
+    try:
+        heads.check_regular(fields)
+    except heads.MalformedError:
+        pass
+    else:
+        if stream.got_end:
+            return True
+    stream.connection.break_stream(stream, Error.PROTOCOL_ERROR, "malformed trailers")
+    return False

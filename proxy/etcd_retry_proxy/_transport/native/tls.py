@@ -1,0 +1,64 @@
+"""TLS contexts for both directions. Each is built once for its material, and again after a rotation."""
+
+import contextlib
+import functools
+import os
+import ssl
+from collections.abc import Iterator
+from typing import Final
+
+from etcd_retry_proxy._config.ciphers import OPENSSL_NAMES
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._ports import Pem
+
+_VERSIONS: Final = {"TLS1.2": ssl.TLSVersion.TLSv1_2, "TLS1.3": ssl.TLSVersion.TLSv1_3}
+
+
+@functools.lru_cache(maxsize=4)
+def toward_members(pem: Pem, settings: Settings | None) -> ssl.SSLContext:
+    context = _context(ssl.PROTOCOL_TLS_CLIENT, pem, settings)
+    if pem.ca is None:
+        context.load_default_certs()
+    context.set_alpn_protocols(["h2"])
+    return context
+
+
+@functools.lru_cache(maxsize=2)
+def toward_clients(pem: Pem, settings: Settings, *, http1: bool) -> ssl.SSLContext:
+    context = _context(ssl.PROTOCOL_TLS_SERVER, pem, settings)
+    if pem.ca is not None:
+        context.verify_mode = ssl.CERT_REQUIRED
+    # A resumed session would skip the check of a certificate that may have expired since.
+    context.options |= ssl.OP_NO_TICKET
+    context.num_tickets = 0
+    # As in etcd: a gRPC client offers only h2, and one that offers both wants the HTTP routes.
+    context.set_alpn_protocols(["http/1.1", "h2"] if http1 else ["h2"])
+    return context
+
+
+def _context(protocol: int, pem: Pem, settings: Settings | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    # As in Go, every certificate of the bundle is trusted, be it a root or not.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.minimum_version = _VERSIONS[(settings or Settings).tls_min_version]
+    if settings is not None:
+        names = [name for suite in settings.cipher_suites if (name := OPENSSL_NAMES[suite])]
+        if names:
+            context.set_ciphers(":".join(names))
+    if pem.ca is not None:
+        with _as_file(pem.ca) as path:
+            context.load_verify_locations(path)
+    if pem.cert is not None and pem.key is not None:
+        with _as_file(pem.cert) as cert, _as_file(pem.key) as key:
+            context.load_cert_chain(cert, key, password=b"")
+    return context
+
+
+@contextlib.contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """`ssl` reads keys only from files. This one is in memory, so a key never reaches a disk."""
+    with os.fdopen(os.memfd_create("pem"), "wb") as file:
+        file.write(content)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
