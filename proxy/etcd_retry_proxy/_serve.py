@@ -7,6 +7,7 @@ import resource
 import signal
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -21,6 +22,9 @@ from etcd_retry_proxy._transport.certificates import CertificateFiles
 from etcd_retry_proxy._transport.pem_files import PemFiles
 from etcd_retry_proxy._waiting import first_of
 
+if TYPE_CHECKING:
+    from etcd_retry_proxy._gateway import Gateway
+
 
 class StartupError(Exception):
     """Its message is one line for the user."""
@@ -29,6 +33,34 @@ class StartupError(Exception):
 class _Loop(uvloop.Loop):
     # uvloop's own clock moves in whole milliseconds, once per iteration. Probes are ordered by this one.
     time = staticmethod(time.monotonic)
+
+
+class _HttpSide:
+    """The gateway, loaded by the first HTTP/1.1 client: most proxies never see one."""
+
+    def __init__(self, proxy: Proxy, settings: Settings) -> None:
+        self._proxy = proxy
+        self._settings = settings
+        self._gateway: Gateway | None = None
+
+    def protocol(self, trusted: bool) -> asyncio.Protocol:
+        if self._gateway is None:
+            from etcd_retry_proxy._gateway import Gateway
+
+            self._gateway = Gateway(self._proxy, self._settings)
+        return self._gateway.protocol(trusted)
+
+    def stop_accepting(self) -> None:
+        if self._gateway is not None:
+            self._gateway.stop_accepting()
+
+    async def drain(self) -> None:
+        if self._gateway is not None:
+            await self._gateway.drain()
+
+    async def close(self) -> None:
+        if self._gateway is not None:
+            await self._gateway.close()
 
 
 def serve(settings: Settings) -> None:
@@ -55,7 +87,8 @@ async def _serve(settings: Settings) -> None:
             to_clients = CertificateFiles(PemFiles.of(settings, "trusted_ca_file", "cert_file"), emit)
             proxy = Proxy(settings, lambda address: dial(address, to_etcd.pem), emit, random.Random())
             stack.enter_context(telemetry.admin_port())
-            listener = transport.Listener(proxy, settings, lambda: to_clients.pem)
+            http = _HttpSide(proxy, settings)
+            listener = transport.Listener(proxy, settings, lambda: to_clients.pem, http.protocol)
             await listener.start()
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
@@ -75,9 +108,15 @@ async def _serve(settings: Settings) -> None:
             stop.clear()
             log.info("draining calls in flight; a second signal stops at once")
             listener.stop_accepting()
-            await first_of(proxy.drain(), stop.wait(), asyncio.sleep(settings.drain_timeout))
-            await listener.close()
+            http.stop_accepting()
+            await first_of(_drain(proxy, http), stop.wait(), asyncio.sleep(settings.drain_timeout))
+            await asyncio.gather(listener.close(), http.close())
             await proxy.remove_slots()
             for task in background:
                 task.cancel()
         log.info("stopped")
+
+
+async def _drain(proxy: Proxy, http: _HttpSide) -> None:
+    await proxy.drain()
+    await http.drain()

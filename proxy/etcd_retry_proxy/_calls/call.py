@@ -8,7 +8,6 @@ import math
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
-from etcd_retry_proxy._core.cluster.member import State
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Attempt, Delivery, Wait
@@ -73,9 +72,8 @@ class Call:
 
     @property
     def blocks_on_unfit_member(self) -> bool:
-        return self.delivery.plan.blocks and any(
-            s.attempt.member.state is not State.SERVING for s in self._open
-        )
+        serving = self._context.members.cluster.serving
+        return self.delivery.plan.blocks and any(sent.attempt.member not in serving for sent in self._open)
 
     # Events from a member
 
@@ -144,7 +142,7 @@ class Call:
             step = self.delivery.next_step(now)
             if isinstance(step, Attempt):
                 self._send(step)
-                if step.member.left:
+                if step.member.ejected:
                     self._advance(now)  # No event will come to say that it is stuck.
             elif isinstance(step, Wait):
                 if step.until < math.inf:

@@ -44,7 +44,7 @@ class Relay:
         context.calls.add(self)
         if not client.writable:
             upstream.pause()
-        if self._member.left:
+        if self._member.ejected:
             self._timer = context.loop.call_later(0, self.wake)
 
     def on_message(self, message: bytes) -> None:
@@ -76,7 +76,7 @@ class Relay:
 
     def wake(self) -> None:
         self._stop_timer()
-        if self._on_end is None or self._patience_seconds is None or not self._member.left:
+        if self._on_end is None or self._patience_seconds is None or not self._member.ejected:
             return
         now = self._context.now()
         if not self._client.writable:

@@ -25,4 +25,4 @@ class Transport(Protocol):
 
 def transport_of(settings: Settings) -> Transport:
     """Only the chosen one is imported: grpcio alone costs more time and memory than all the rest."""
-    return cast(Transport, importlib.import_module(f"{__name__}.grpcio"))
+    return cast(Transport, importlib.import_module(f"{__name__}.{settings.transport}"))

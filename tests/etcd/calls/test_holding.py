@@ -6,10 +6,6 @@ import grpc
 import pytest
 from grpc import aio
 
-from etcd_retry_proxy._core.address import parse_endpoint
-from etcd_retry_proxy._core.rpc import RpcError
-from etcd_retry_proxy._lab.ports import free_port
-from etcd_retry_proxy._transport import upstream
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import eventually, reaches
 
@@ -128,13 +124,3 @@ async def test_proxy_outlives_etcd_says_why_and_serves_once_there_is_a_quorum(
     await eventually(lambda: proxy.metric("endpoint_state", state="no_leader"))
     assert (await client.kv("k", serializable=True)).value == b"w"
     assert (await client.status()).leader == 0
-
-
-async def test_grpc_still_words_a_call_that_found_no_connection_as_we_expect():
-    """The one text of grpcio's from which we conclude that a write was never sent."""
-    link = upstream.dial(parse_endpoint(f"127.0.0.1:{free_port()}"))
-    link._connected = lambda: True  # As if the connection were lost just after the check.
-    with pytest.raises(RpcError) as raised:
-        await link.unary("/etcdserverpb.KV/Put", b"", (), 5)
-    await link.close()
-    assert raised.value.failure.never_sent

@@ -15,12 +15,15 @@ from grpc.aio import AioRpcError
 from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._lab.relay import Relay
+from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, eventually
 from tools import toolchain
 
 RECEIPTS = b"/etcd-retry-proxy/"
-# What a relay knows each step by.
-WRITE, SETTLE, CREATE = b"done ", b"fenced ", b"free"
+DONE, FENCED = b"done ", b"fenced "
+# What a relay knows each step by: the value that it puts, up to the attempt's id.
+WRITE, SETTLE = (pb.PutRequest(value=mark + bytes(16)).SerializeToString()[:-16] for mark in (DONE, FENCED))
+CREATE = pb.PutRequest(value=b"free").SerializeToString()
 
 
 class Rig(NamedTuple):
@@ -38,7 +41,7 @@ class Rig(NamedTuple):
 
         async def agreed():
             slots = await self.slots()
-            assert not any(slot.value.startswith(SETTLE) for slot in slots)
+            assert not any(slot.value.startswith(FENCED) for slot in slots)
             return len(slots) == await self.proxy.metric("receipt_slots") and slots
 
         return await eventually(agreed)

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.etcd.receipts.rig import CREATE, RECEIPTS, SETTLE, WRITE, assert_unknown, refusal
+from tests.etcd.receipts.rig import CREATE, DONE, FENCED, RECEIPTS, SETTLE, WRITE, assert_unknown, refusal
 from tests.support import compare_mod, delete_op, eventually, get_op, put_op
 from tools import toolchain
 
@@ -55,7 +55,7 @@ async def test_late_write_changes_nothing(rig, prefix):
     cleanup = rig.relay.delay_request(deletes_its_slot, cut=False)
     call = asyncio.create_task(rig.client.put(prefix))
     await cleanup.sprung()
-    assert (await rig.direct.kv(slot_of(frames[0]))).value.startswith(SETTLE)
+    assert (await rig.direct.kv(slot_of(frames[0]))).value.startswith(FENCED)
     await late.release()
     await cleanup.release()
     await assert_put_once(rig, prefix, await call)
@@ -151,7 +151,7 @@ async def test_deleted_receipt_is_unknown_and_later_writes_get_new_slots(rig, pr
         await assert_put_once(rig, prefix + "b", await rig.client.put(prefix + "b"))
 
 
-@pytest.mark.parametrize("mark", [WRITE, SETTLE])
+@pytest.mark.parametrize("mark", [DONE, FENCED])
 async def test_another_attempt_s_mark_proves_nothing(rig, prefix, mark):
     async with rig.stranded(rig.client.put(prefix)) as call:
         written = (await rig.direct.kv(prefix)).mod_revision

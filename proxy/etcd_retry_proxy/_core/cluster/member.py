@@ -149,8 +149,6 @@ class Member:
     def ejected(self) -> bool:
         return self.ejected_at is not None
 
-    left = ejected
-
     @property
     def contradicted(self) -> bool:
         return min(self.status_sent_at, self.read_sent_at) < self.contradicted_at

@@ -243,7 +243,7 @@ class Delivery:
 
     def _stuck_at(self, attempt: Attempt, now: float) -> float:
         cluster, plan = self._world.cluster, self.plan
-        if attempt.member.left or (attempt.is_check and attempt.member not in cluster.serving):
+        if attempt.member.ejected or (attempt.is_check and attempt.member not in cluster.serving):
             return now
         # A new term can lose a proposal without a word. It never loses a read.
         if plan.to_leader and cluster.term > attempt.term:
@@ -315,7 +315,7 @@ class Delivery:
     def _wait(self, until: float, now: float) -> Step:
         """Nothing can be sent before `until`. Wait if the caller's patience and the hold queue allow it."""
         world = self._world
-        if any((self.plan.blocks and not a.is_check) or not a.member.left for a in self._open):
+        if any((self.plan.blocks and not a.is_check) or not a.member.ejected for a in self._open):
             return Wait(until, stuck=True)  # No limit cuts short an attempt that may yet be answered.
         self._troubled("stuck" if self._open else "no_leader")
         limit, failure = limit_of(self.caller, self.arrived_at, world.retry_window)

@@ -286,7 +286,7 @@ class Lifecycle:
             self._attach(now)
 
     def _reason_to_leave(self, member: Member) -> str:
-        if member.left or member.state in _NOT_OUR_HISTORY:
+        if member.ejected or member.state in _NOT_OUR_HISTORY:
             return member.state
         routed = self._cluster.routes[self._route]
         if routed is member:
