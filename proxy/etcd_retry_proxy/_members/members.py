@@ -10,7 +10,7 @@ from etcd_retry_proxy._core.cluster.member import NEVER, Member
 from etcd_retry_proxy._core.cluster.state import CALM_SECONDS, Cluster
 from etcd_retry_proxy._core.records import Emit, MemberLevels, Restored
 from etcd_retry_proxy._core.retry.methods import Route
-from etcd_retry_proxy._core.retry.outcomes import Verdict
+from etcd_retry_proxy._core.retry.outcomes import ANSWER, Verdict
 from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import Link

@@ -198,7 +198,7 @@ class _Link:
             try:
                 wire = await self._dialler.open(self, self._place, _DIAL_SECONDS)
             finally:
-                self._dials.discard(asyncio.current_task())  # type: ignore[arg-type]
+                self._dials.discard(asyncio.current_task())
         except DialError:
             self._lose()
         else:

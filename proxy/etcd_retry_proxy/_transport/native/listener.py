@@ -225,7 +225,9 @@ def _may_be_unfinished_preface(start: bytes) -> bool:
 def _local_addresses(address: Address) -> list[tuple[socket.AddressFamily, tuple[str, int]]]:
     """Those of a name's addresses that this machine has. `localhost` often lists ::1 where IPv6 is off."""
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    every = list(dict.fromkeys((family, cast("tuple[str, int]", where)) for family, _, _, _, where in found))
+    every: list[tuple[socket.AddressFamily, tuple[str, int]]] = list(
+        dict.fromkeys((family, cast("tuple[str, int]", where)) for family, _, _, _, where in found)
+    )
     return [(family, where) for family, where in every if _is_ours(family, where)] or every
 
 
