@@ -1,4 +1,4 @@
-# docs/monitoring.md says what to do about each of these.
+# docs/monitoring.md says what to do about each of these. prometheus-rule.yaml has the same rules.
 groups:
   - name: retry-proxy
     rules:
@@ -37,7 +37,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} finds no etcd leader that it can use."
+          summary: "{{ $labels.instance }} is not ready; `etcd-retry-proxy status` says why."
 
       - alert: RetryProxyOneUsableMember
         expr: etcd_retry_proxy_usable_members == 1
@@ -46,6 +46,45 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} can use only one etcd member, so it has nowhere to fail over to."
+
+      - alert: RetryProxyMemberDiverged
+        expr: etcd_retry_proxy_endpoint_state{state="diverged"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.endpoint }} has other data than the rest of etcd, and {{ $labels.instance }} has left it. Replace the member."
+
+      - alert: RetryProxyMemberAvoided
+        expr: sum by (job, instance, endpoint) (etcd_retry_proxy_endpoint_state{state=~"slow|stalled|unreachable|foreign|split"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has avoided {{ $labels.endpoint }} for 15 minutes; `etcd-retry-proxy status` says why."
+
+      # The mean, because a leader that is slow most of the time must not reset the alert in each good moment.
+      - alert: RetryProxySlowLeader
+        expr: avg_over_time(etcd_retry_proxy_leader_is_slow[2m]) > 0.5
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "etcd's leader slows every write of {{ $labels.instance }}. Move it with `etcdctl move-leader`; `etcd-retry-proxy status` gives the whole command."
+
+      - alert: RetryProxyEtcdAlarm
+        expr: max by (job, instance, alarm) (etcd_retry_proxy_endpoint_alarm) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "The etcd behind {{ $labels.instance }} has the alarm {{ $labels.alarm }}, and refuses writes."
+
+      - alert: RetryProxyQuotaNearlyFull
+        expr: etcd_retry_proxy_endpoint_quota_used_ratio > 0.8
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.endpoint }} has used {{ $value | humanizePercentage }} of its quota; at 100% etcd refuses writes."
 
       - alert: RetryProxyUnknownWrites
         expr: sum by (job, instance) (increase(etcd_retry_proxy_unknown_writes_total{resolution="unresolved"}[10m])) > 0
@@ -60,6 +99,22 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} refused calls that it had no room to hold ({{ $labels.reason }})."
+
+      - alert: RetryProxySustainedShedding
+        expr: avg_over_time(etcd_retry_proxy_shedding[2m]) > 0.5
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing calls, because more come than it can serve."
+
+      - alert: RetryProxyCertificateRejected
+        expr: etcd_retry_proxy_certificate_rejected == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} keeps its old {{ $labels.role }}, because the new file does not work. A restart would load the new one."
 
       - alert: RetryProxyCertificateExpiring
         expr: etcd_retry_proxy_certificate_expiry_timestamp_seconds - time() < 21 * 86400

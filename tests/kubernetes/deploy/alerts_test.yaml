@@ -59,7 +59,7 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, instance: cut-off }
             exp_annotations:
-              summary: cut-off finds no etcd leader that it can use.
+              summary: cut-off is not ready; `etcd-retry-proxy status` says why.
 
   - interval: 1m
     input_series:
@@ -113,3 +113,91 @@ tests:
           - exp_labels: { severity: warning, instance: a, role: cert }
             exp_annotations:
               summary: The cert certificate that a has loaded has under 21 days left.
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_endpoint_state{instance="a",endpoint="m0",state="diverged"}', values: 0 1 }
+      - { series: 'etcd_retry_proxy_endpoint_state{instance="a",endpoint="m1",state="diverged"}', values: 0 0 }
+      - { series: 'etcd_retry_proxy_endpoint_state{instance="a",endpoint="m1",state="serving"}', values: 1 1 }
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: RetryProxyMemberDiverged
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, endpoint: m0, state: diverged }
+            exp_annotations:
+              summary: m0 has other data than the rest of etcd, and a has left it. Replace the member.
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_endpoint_state{instance="a",endpoint="sick",state="slow"}', values: 1+0x9 0+0x10 }
+      - { series: 'etcd_retry_proxy_endpoint_state{instance="a",endpoint="sick",state="stalled"}', values: 0+0x9 1+0x10 }
+      - { series: 'etcd_retry_proxy_endpoint_state{instance="a",endpoint="briefly",state="slow"}', values: 0+0x15 1+0x4 }
+      - { series: 'etcd_retry_proxy_endpoint_state{instance="a",endpoint="gone",state="removed"}', values: 1+0x20 }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: RetryProxyMemberAvoided
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, endpoint: sick }
+            exp_annotations:
+              summary: a has avoided sick for 15 minutes; `etcd-retry-proxy status` says why.
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_leader_is_slow{instance="a"}', values: 0 1+0x4 }
+      - { series: 'etcd_retry_proxy_leader_is_slow{instance="blip"}', values: 0+0x4 1 }
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: RetryProxySlowLeader
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: etcd's leader slows every write of a. Move it with `etcdctl move-leader`; `etcd-retry-proxy status` gives the whole command.
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_endpoint_alarm{instance="a",endpoint="m0",alarm="NOSPACE"}', values: 0 1 }
+      - { series: 'etcd_retry_proxy_endpoint_alarm{instance="a",endpoint="m1",alarm="NOSPACE"}', values: 0 1 }
+      - { series: 'etcd_retry_proxy_endpoint_alarm{instance="a",endpoint="m0",alarm="CORRUPT"}', values: 0 0 }
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: RetryProxyEtcdAlarm
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, alarm: NOSPACE }
+            exp_annotations:
+              summary: The etcd behind a has the alarm NOSPACE, and refuses writes.
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_endpoint_quota_used_ratio{instance="a",endpoint="full"}', values: 0.85+0x10 }
+      - { series: 'etcd_retry_proxy_endpoint_quota_used_ratio{instance="a",endpoint="roomy"}', values: 0.75+0x10 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: RetryProxyQuotaNearlyFull
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, endpoint: full }
+            exp_annotations:
+              summary: full has used 85% of its quota; at 100% etcd refuses writes.
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_shedding{instance="a"}', values: 0 1+0x4 }
+      - { series: 'etcd_retry_proxy_shedding{instance="burst"}', values: 0+0x4 1 }
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: RetryProxySustainedShedding
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations:
+              summary: a keeps refusing calls, because more come than it can serve.
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_certificate_rejected{instance="a",role="cert"}', values: 1+0x10 }
+      - { series: 'etcd_retry_proxy_certificate_rejected{instance="half-written",role="cert"}', values: 0+0x9 1 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: RetryProxyCertificateRejected
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, role: cert }
+            exp_annotations:
+              summary: a keeps its old cert, because the new file does not work. A restart would load the new one.

@@ -23,10 +23,16 @@ REPOSITORY = Path(__file__).parents[3]
 MONITORING = REPOSITORY / "deploy/monitoring"
 MANUAL = REPOSITORY / "docs/monitoring.md"
 PREFIX = "etcd_retry_proxy_"
+MAY_BE_ZERO = ("Hold queue", "Refused", "Raft lag", "Needs an operator")
 
 
 def load(name):
     return yaml.safe_load((MONITORING / name).read_text())
+
+
+def queries():
+    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+    return [(panel["title"], target["expr"]) for panel in panels for target in panel.get("targets", ())]
 
 
 def alerts():
@@ -85,7 +91,7 @@ async def go_through_faults(cluster, relay, proxy, client):
 
 
 async def test_prometheus_answers_every_dashboard_query_and_the_manual_lists_every_metric(
-    tmp_path, authority, make_cluster, make_relay, make_proxy, connect, start
+    tmp_path, authority, make_cluster, make_relay, make_proxy, connect, start, etcd_version
 ):
     cluster = await make_cluster()
     relay = await make_relay(cluster)
@@ -100,19 +106,20 @@ async def test_prometheus_answers_every_dashboard_query_and_the_manual_lists_eve
     # Each of these happened once, and that one time must show.
     for alert in ("RetryProxyUnknownWrites", "RetryProxyShedding"):
         await eventually(lambda alert=alert: query(alerts()[alert]))
-    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    queries = [(panel["title"], target["expr"]) for panel in panels for target in panel.get("targets", ())]
-    assert len(queries) > 20
-    for title, expression in queries:
+    assert len(queries()) > 20
+    for title, expression in queries():
+        if title == "Quota used" and etcd_version < (3, 6):
+            continue
         filled = re.sub(r"\$__(rate_interval|range)", "5m", expression).replace(
             "$instance", proxy.metrics_listen
         )
 
         async def answered(title=title, filled=filled):
             await client.get("key")
+            await client.put("key")
             values = [value for value in await query(filled) if not math.isnan(value)]
             assert values, f"{title}: {filled}"
-            assert max(values) > 0 or title in ("Hold queue", "Refused"), f"{title}: {filled}"
+            assert max(values) > 0 or title in MAY_BE_ZERO, f"{title}: {filled}"
             return True
 
         await eventually(answered, 10)
@@ -153,3 +160,27 @@ async def test_the_scrape_config_is_valid_and_stays_out_of_etcds_own_alerts():
     assert "etcd" not in job["job_name"]
     for file in ("alerts.yaml", "dashboard.json"):
         assert set(re.findall(r'job=\\?"([\w-]+)', (MONITORING / file).read_text())) == {job["job_name"]}
+
+
+def test_the_dashboard_shows_every_metric_that_an_alert_watches():
+    def metrics(expressions):
+        return set(re.findall(rf"{PREFIX}\w+", " ".join(expressions)))
+
+    assert metrics(alerts().values()) <= metrics(expression for _, expression in queries())
+
+
+async def test_the_operators_objects_fit_its_types_and_match_the_plain_files(tmp_path):
+    checker = toolchain.path("check-operator-objects")
+    await run(checker, MONITORING / "pod-monitor.yaml", MONITORING / "prometheus-rule.yaml")
+    mistyped = (MONITORING / "pod-monitor.yaml").read_text().replace("targetLabel", "target_label")
+    (tmp_path / "mistyped.yaml").write_text(mistyped)
+    assert "unknown field" in (await run(checker, tmp_path / "mistyped.yaml", check=False)).stderr
+
+    assert load("prometheus-rule.yaml")["spec"] == load("alerts.yaml")
+    [job], monitor = load("scrape.yaml")["scrape_configs"], load("pod-monitor.yaml")["spec"]
+    [(label, value)] = monitor["selector"]["matchLabels"].items()
+    assert job["kubernetes_sd_configs"][0]["selectors"][0]["label"] == f"{label}={value}"
+    ports, name, _ = monitor["podMetricsEndpoints"][0]["relabelings"]
+    ports["source_labels"] = ports.pop("sourceLabels")
+    assert ports == job["relabel_configs"][0]
+    assert (name["targetLabel"], name["replacement"]) == ("job", job["job_name"])
