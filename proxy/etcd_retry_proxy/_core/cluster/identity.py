@@ -61,6 +61,8 @@ class Identity:
         self._follow_recovery(members)
 
     def _follow_majority(self, voters: Sequence[Member]) -> None:
+        # What a frozen member last said must not undo a choice that was made during its silence.
+        voters = [member for member in voters if self._answers(member)]
         reported = {member.report.cluster_id for member in voters}
         for cluster_id in reported - {self.cluster_id}:
             if self._is_majority([m for m in voters if m.report.cluster_id == cluster_id], voters):
@@ -80,7 +82,7 @@ class Identity:
                 self._first_heard_at.setdefault(member.report.cluster_id, self._now)
                 others.append(member)
         self._heard_at = heard_at
-        answering = [member for member in others if member.waited(Probe.STATUS, self._now) < _SILENT_SECONDS]
+        answering = [member for member in others if self._answers(member)]
         if len({m.report.cluster_id for m in answering}) != 1 or self._now - heard_at < _SILENT_SECONDS:
             return
         cluster_id = answering[0].report.cluster_id
@@ -97,6 +99,9 @@ class Identity:
             self._adopt(cluster_id)
         else:
             self.refused = cluster_id, Refusal.TOO_SOON
+
+    def _answers(self, member: Member) -> bool:
+        return member.waited(Probe.STATUS, self._now) < _SILENT_SECONDS
 
     def _adopt(self, cluster_id: int) -> None:
         if self.cluster_id is not None:
