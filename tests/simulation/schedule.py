@@ -238,7 +238,7 @@ class Schedule:
         match record:
             case records.CallEnded():
                 return
-            case records.ViewChanged():
+            case records.ClusterSummary():
                 if self._traced:
                     states = " ".join(endpoint.state for endpoint in record.endpoints)
                     leader = record.leader_id or "none"

@@ -102,7 +102,7 @@ class Call:
             if failure is outcomes.STALE_REPLY:
                 members.answered_stale(member)
             elif verdict.passes and not verdict.at_once:
-                members.attempt_failed(member, verdict, failure)
+                members.attempt_failed(member, verdict)
         except Exception as error:
             self._broke(error)
         self._advance(now)

@@ -16,9 +16,9 @@ from etcd_retry_proxy._calls.joins import change_members
 from etcd_retry_proxy._calls.passthrough import ServerStream, UnknownMethod
 from etcd_retry_proxy._calls.streams import Streams
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.cluster import summary
 from etcd_retry_proxy._core.cluster.identity import Identity
 from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.cluster.summary import why_no_leader
 from etcd_retry_proxy._core.records import CallEnded, Emit, Levels
 from etcd_retry_proxy._core.retry import membership, methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.methods import METHODS, Method, Shape
@@ -81,7 +81,7 @@ class Proxy:
         if self._draining:
             return "shutting down"
         if not self._context.has_leader:
-            return summary.why_no_leader(self._context.members.view)
+            return why_no_leader(self._context.members.summary)
         return (
             "overloaded: calls come faster than the proxy can serve them" if self._intake.is_shedding else ""
         )

@@ -80,7 +80,7 @@ class StreamResumed:
 
 
 @dataclass(frozen=True, slots=True)
-class EndpointView:
+class EndpointSummary:
     endpoint: str
     state: State
     detail: str = ""
@@ -95,12 +95,12 @@ class EndpointView:
 
 
 @dataclass(frozen=True, slots=True)
-class ViewChanged:
+class ClusterSummary:
     cluster_id: str
     leader_id: str
     term: int
     writable: bool
-    endpoints: tuple[EndpointView, ...]
+    endpoints: tuple[EndpointSummary, ...]
     leader_is_slow: bool = False
     advice: tuple[str, ...] = ()
     """What an operator should do now, each as a whole sentence with the exact step or command."""
@@ -142,7 +142,7 @@ Record = (
     | WriteDoubted
     | ReceiptSkipped
     | StreamResumed
-    | ViewChanged
+    | ClusterSummary
     | Restored
     | CertificateLoaded
     | CertificateRejected

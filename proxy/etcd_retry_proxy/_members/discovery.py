@@ -53,8 +53,8 @@ class Discovery:
         for address in wanted:
             if address not in self._running:
                 members.cluster.add(str(address), members.loop.time())
-                endpoint = Prober(self._members, address, self._dial, self._listed)
-                self._running[address] = group.create_task(endpoint.run())
+                prober = Prober(self._members, address, self._dial, self._listed)
+                self._running[address] = group.create_task(prober.run())
 
     def _listed(self, member: Member, listed: pb.MemberListResponse) -> None:
         self._lists[member.endpoint] = member, listed

@@ -36,7 +36,7 @@ class MemberLinks:
     read_due: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def links(self) -> set[Link]:
+    def distinct(self) -> set[Link]:
         return {self.probes, self.calls, self.streams}
 
     def probe_now(self) -> None:

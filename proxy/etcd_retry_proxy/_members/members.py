@@ -1,17 +1,16 @@
-"""The live connections, and the view of the cluster that chooses among them."""
+"""The links to every member, and the only writer of `Cluster`, which chooses among them."""
 
 import asyncio
 from collections.abc import Callable, Iterable
 from typing import Final
 
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.cluster import summary
 from etcd_retry_proxy._core.cluster.member import NEVER, Member
 from etcd_retry_proxy._core.cluster.state import CALM_SECONDS, Cluster
+from etcd_retry_proxy._core.cluster.summary import describe, levels
 from etcd_retry_proxy._core.records import Emit, MemberLevels, Restored
 from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._core.retry.outcomes import ANSWER, Verdict
-from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -27,23 +26,23 @@ class Members:
         self.cluster = cluster
         self.listeners: set[Callable[[], None]] = set()
         """Called when a route, the term, the epoch or a member's state changes, or a member is ejected."""
-        self.view = summary.describe(cluster)
+        self.summary = describe(cluster)
         self.emit = emit
         self._now = self.loop.time
-        self._connections: dict[Member | None, MemberLinks] = {}
+        self._links: dict[Member | None, MemberLinks] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._announced: object = None
         self._epoch = cluster.epoch
         self._refreshed_at = NEVER
         self.probe_pause = CALM_SECONDS
-        emit(self.view)
+        emit(self.summary)
 
     def route(self, route: Route) -> MemberLinks | None:
-        return self._connections.get(self.cluster.routes[route])
+        return self._links.get(self.cluster.routes[route])
 
     def links_of(self, member: Member) -> MemberLinks:
         """The links of a member that a route names, or that is serving."""
-        return self._connections[member]
+        return self._links[member]
 
     def answered(self, member: Member, header: pb.Header, seconds: float | None, write: bool = False) -> None:
         """A call's reply came from our cluster. `seconds` is None if its time says nothing of the member.
@@ -54,7 +53,7 @@ class Members:
         if seconds is not None:
             (member.writes if write else member.reads).fresh.append(seconds)
         if header.member_id != member.report.member_id:
-            member.roaming |= bool(header.member_id)
+            member.behind_balancer |= bool(header.member_id)
         if header.revision > cluster.revision:
             cluster.saw_revision(member, header.revision)
         if header.raft_term > cluster.term:
@@ -64,7 +63,7 @@ class Members:
         """Its linearizable reply had a lower revision than `cluster.revision` had when the call was sent."""
         self._contradicted(member)
 
-    def attempt_failed(self, member: Member, verdict: Verdict, failure: Failure | None = None) -> None:
+    def attempt_failed(self, member: Member, verdict: Verdict) -> None:
         if verdict is not ANSWER:
             self.cluster.attempt_failed(member)
         if verdict.stale_view:
@@ -103,12 +102,12 @@ class Members:
             self.refresh()
 
     def levels(self) -> tuple[MemberLevels, ...]:
-        return summary.levels(self.cluster, self._now())
+        return levels(self.cluster, self._now())
 
-    def connected(self, connection: MemberLinks) -> None:
-        self._retire(connection.member.endpoint)
-        self._connections[connection.member] = connection
-        self.cluster.connected(connection.member, self._now())
+    def connected(self, links: MemberLinks) -> None:
+        self._retire(links.member.endpoint)
+        self._links[links.member] = links
+        self.cluster.connected(links.member, self._now())
         self.refresh()
 
     def disconnected(self, endpoint: str, why: str) -> None:
@@ -123,8 +122,8 @@ class Members:
         self.refresh()
 
     def probe_now(self) -> None:
-        for connection in self._connections.values():
-            connection.probe_now()
+        for links in self._links.values():
+            links.probe_now()
 
     def refresh(self) -> None:
         cluster, now = self.cluster, self._now()
@@ -136,8 +135,8 @@ class Members:
         if cluster.epoch is not self._epoch:
             self._epoch = cluster.epoch
             self.emit(Restored(cluster.epoch.first_revision, cluster.epoch.lost_revision))
-        if (described := summary.describe(cluster)) != self.view:
-            self.view = described
+        if (described := describe(cluster)) != self.summary:
+            self.summary = described
             self.emit(described)
         news = (
             # The hedge's target comes and goes with each probe, and nothing waits for it.
@@ -167,7 +166,7 @@ class Members:
         await asyncio.gather(*self._closing, return_exceptions=True)
 
     def _retire(self, endpoint: str) -> bool:
-        connection = self._connections.pop(self.cluster.endpoints[endpoint].member, None)
-        if connection is not None:
-            self.discard(connection.links)
-        return connection is not None
+        links = self._links.pop(self.cluster.endpoints[endpoint].member, None)
+        if links is not None:
+            self.discard(links.distinct)
+        return links is not None

@@ -33,7 +33,7 @@ OnList = Callable[[Member, pb.MemberListResponse], None]
 
 @dataclass(slots=True)
 class _Session:
-    connection: MemberLinks
+    links: MemberLinks
     probes: Probes
     listed: pb.MemberListResponse | None
 
@@ -46,7 +46,7 @@ class Prober:
         self._name = str(address)
         self._dial = dial
         self._on_list = on_list
-        self._balanced = False
+        self._behind_balancer = False
         """Its connections have reached different members, so one link must carry everything."""
 
     async def run(self) -> None:
@@ -86,7 +86,9 @@ class Prober:
         """Dial the links for calls and streams. Returns whether they reached the same member as the first."""
         # A learner refuses the question, and gets no calls until it is dialled again. A balancer is asked
         # only for a second opinion, so that one stray backend cannot change the cluster that we serve.
-        if first.is_learner or (self._balanced and first.cluster_id == self._cluster.identity.cluster_id):
+        if first.is_learner or (
+            self._behind_balancer and first.cluster_id == self._cluster.identity.cluster_id
+        ):
             return False
         for _ in range(2):
             try:
@@ -94,10 +96,13 @@ class Prober:
                     other = await (await self._connect(links)).header()
             except (RpcError, TimeoutError):
                 return False  # A balancer may have a dead backend. The first link is enough to serve.
-            self._balanced |= (other.cluster_id, other.member_id) != (first.cluster_id, first.member_id)
+            self._behind_balancer |= (other.cluster_id, other.member_id) != (
+                first.cluster_id,
+                first.member_id,
+            )
             if first.cluster_id not in (other.cluster_id, self._cluster.identity.cluster_id):
                 raise ConnectionError(_MIXED)
-        return not self._balanced
+        return not self._behind_balancer
 
     async def _connect(self, links: list[Link]) -> Probes:
         links.append(self._dial(self._address))
@@ -106,21 +111,21 @@ class Prober:
 
     @property
     def _dial_seconds(self) -> float:
-        return _BALANCER_DIAL_SECONDS if self._balanced else _DIAL_SECONDS
+        return _BALANCER_DIAL_SECONDS if self._behind_balancer else _DIAL_SECONDS
 
     async def _attend(self, session: _Session) -> _Session:
         """Probe until the connection fails, or there is a better one."""
-        self._take_list(session.connection.member, session.listed)
-        self._members.connected(session.connection)
+        self._take_list(session.links.member, session.listed)
+        self._members.connected(session.links)
         return await first_of(
             self._ask_status(session),
             self._read(session),
-            self._look_elsewhere(session.connection.member),
-            *(_until_lost(link) for link in session.connection.links),
+            self._look_elsewhere(session.links.member),
+            *(_until_lost(link) for link in session.links.distinct),
         )
 
     async def _ask_status(self, session: _Session) -> _Session:
-        connection, member = session.connection, session.connection.member
+        links, member = session.links, session.links.member
         listed_at, listed_index = self._now(), None
         while True:
             before = member.report
@@ -139,10 +144,10 @@ class Prober:
             self._cluster.status_answered(member, report, self._now())
             if moved:
                 self._members.probe_now()
-            await self._rest(connection.status_due)
+            await self._rest(links.status_due)
 
     async def _read(self, session: _Session) -> _Session:
-        connection, member = session.connection, session.connection.member
+        links, member = session.links, session.links.member
         while True:
             mark = self._cluster.ask(member, Probe.READ, self._now())
             # A read that hangs puts a leader in doubt, and nothing else may happen that would show it.
@@ -160,7 +165,7 @@ class Prober:
             else:
                 if header.cluster_id != member.report.cluster_id:
                     raise ConnectionError(_MIXED)
-                member.roaming |= header.member_id != member.id
+                member.behind_balancer |= header.member_id != member.id
                 self._cluster.read_passed(
                     member, mark, revision=header.revision, term=header.raft_term, now=self._now()
                 )
@@ -168,7 +173,7 @@ class Prober:
                     self._members.probe_now()
             finally:
                 alarm.cancel()
-            await self._rest(connection.read_due)
+            await self._rest(links.read_due)
 
     async def _rest(self, due: asyncio.Event) -> None:
         self._members.refresh()
@@ -188,19 +193,19 @@ class Prober:
             if member in self._cluster.serving and not stuck:
                 pause = CALM_SECONDS
                 continue
-            if not self._balanced:
+            if not self._behind_balancer:
                 pause = min(2 * pause, _DIAL_SECONDS)
             dialled_at = self._now()
             try:
                 other = await self._open()
             except (RpcError, ConnectionError, TimeoutError):
                 continue
-            if other.connection.member.id != member.id:
-                self._balanced = True
+            if other.links.member.id != member.id:
+                self._behind_balancer = True
                 return other
             if member.asked_at.get(Probe.STATUS, dialled_at) < dialled_at - STALL_SECONDS:
                 return other  # The member answers; it is the old connection that is dead.
-            self._members.discard(other.connection.links)
+            self._members.discard(other.links.distinct)
 
     def _take_list(self, member: Member, listed: pb.MemberListResponse | None) -> None:
         if listed is not None:

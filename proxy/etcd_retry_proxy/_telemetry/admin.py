@@ -39,16 +39,16 @@ class AdminRoutes:
         return [f"{body}\n".encode()]
 
     def _answer(self, path: str) -> tuple[str, str]:
-        levels, view = self._snapshot.levels, self._snapshot.view
+        levels, summary = self._snapshot.levels, self._snapshot.summary
         if path not in ("/livez", "/readyz", "/status"):
             return "404 Not Found", "try /metrics, /livez, /readyz or /status"
         if self._snapshot.loop_is_stuck:
             return _UNAVAILABLE, "the event loop is stuck"
         if path == "/livez":
             return _OK, "ok"
-        if levels is None or view is None:
+        if levels is None or summary is None:
             return _UNAVAILABLE, "starting"
         if path == "/readyz":
             return (_UNAVAILABLE, levels.not_ready) if levels.not_ready else (_OK, "ok")
-        page = status_page(self._settings, view, levels, self._snapshot.certificates.copy())
+        page = status_page(self._settings, summary, levels, self._snapshot.certificates.copy())
         return _OK, json.dumps(page, indent=2)

@@ -22,7 +22,7 @@ _QUOTA_WARNING_RATIO: Final = 0.8
 
 class EventLog:
     def __init__(self) -> None:
-        self._view: r.ViewChanged | None = None
+        self._summary: r.ClusterSummary | None = None
         self._leader_id = ""
         self._shedding = False
         self._last_logged: dict[object, float] = {}
@@ -74,8 +74,8 @@ class EventLog:
                 )
             case r.ReceiptSkipped():
                 self._limited(DEBUG, "write sent without a receipt", reason=str(record.reason))
-            case r.ViewChanged():
-                self._view_changed(record)
+            case r.ClusterSummary():
+                self._summary_changed(record)
             case r.Restored():
                 log.warning(
                     "etcd's history was replaced, as by a restore; cancelling watches",
@@ -123,38 +123,38 @@ class EventLog:
             fields["suppressed"] = suppressed
         log.at(level, event, **fields)
 
-    def _view_changed(self, view: r.ViewChanged) -> None:
-        before, self._view = self._view, view
+    def _summary_changed(self, summary: r.ClusterSummary) -> None:
+        before, self._summary = self._summary, summary
         known = {endpoint.endpoint: endpoint for endpoint in before.endpoints} if before else {}
-        for endpoint in view.endpoints:
+        for endpoint in summary.endpoints:
             self._endpoint_changed(known.pop(endpoint.endpoint, None), endpoint)
         for name in known:
             log.info("endpoint dropped", endpoint=name)
-        if before and view.cluster_id != before.cluster_id:
-            log.info("serving cluster", cluster_id=view.cluster_id)
+        if before and summary.cluster_id != before.cluster_id:
+            log.info("serving cluster", cluster_id=summary.cluster_id)
         was_slow = before is not None and before.leader_is_slow
-        if view.leader_is_slow and not was_slow:
-            log.warning("leader is slow", leader_id=view.leader_id)
-        elif was_slow and not view.leader_is_slow:
+        if summary.leader_is_slow and not was_slow:
+            log.warning("leader is slow", leader_id=summary.leader_id)
+        elif was_slow and not summary.leader_is_slow:
             log.info("leader is no longer slow")
-        for advice in view.advice:
+        for advice in summary.advice:
             if before is None or advice not in before.advice:
                 self._limited(WARNING, "advice", 60, advice=advice)
 
         now = time.monotonic()
-        if not view.writable and self._unwritable_since is None:
+        if not summary.writable and self._unwritable_since is None:
             self._unwritable_since = now
-        elif view.writable and self._unwritable_since is not None:
+        elif summary.writable and self._unwritable_since is not None:
             self._unwritable_seconds, self._unwritable_since = now - self._unwritable_since, None
-        if view.leader_id not in ("", self._leader_id):
-            log.info("leader changed" if self._leader_id else "leader found", leader_id=view.leader_id)
+        if summary.leader_id not in ("", self._leader_id):
+            log.info("leader changed" if self._leader_id else "leader found", leader_id=summary.leader_id)
             if self._leader_id:
                 # The calls that the failover touched end a little after it.
                 loop = asyncio.get_running_loop()
-                loop.call_later(_SUMMARY_DELAY_SECONDS, self._summarise, self._leader_id, view.leader_id)
-            self._leader_id = view.leader_id
+                loop.call_later(_SUMMARY_DELAY_SECONDS, self._summarise, self._leader_id, summary.leader_id)
+            self._leader_id = summary.leader_id
 
-    def _endpoint_changed(self, before: r.EndpointView | None, now: r.EndpointView) -> None:
+    def _endpoint_changed(self, before: r.EndpointSummary | None, now: r.EndpointSummary) -> None:
         for alarm in now.alarms:
             if before is None or alarm not in before.alarms:
                 log.warning("etcd alarm", endpoint=now.endpoint, alarm=alarm)

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from etcd_retry_proxy._core.cluster.member import State
-from etcd_retry_proxy._core.records import EndpointView, Levels, MemberLevels, ViewChanged
+from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Levels, MemberLevels
 from etcd_retry_proxy._telemetry.call_counts import PREFIX
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.snapshot import Certificate, Snapshot, quota_used_ratio
@@ -32,10 +32,10 @@ class Gauges(Collector):
             PREFIX + "log_lines_dropped", "Log lines that stderr did not take in time.", log.dropped_lines
         )
         yield from _certificates(snapshot.certificates.copy())
-        levels, view = snapshot.levels, snapshot.view
-        if levels is not None and view is not None:
-            yield from _proxy(levels, view, snapshot.tasks)
-            yield from _endpoints(view.endpoints)
+        levels, summary = snapshot.levels, snapshot.summary
+        if levels is not None and summary is not None:
+            yield from _proxy(levels, summary, snapshot.tasks)
+            yield from _endpoints(summary.endpoints)
             yield from _members(levels.members)
 
 
@@ -63,13 +63,13 @@ def _certificates(certificates: dict[str, Certificate]) -> Iterator[Metric]:
     )
 
 
-def _proxy(levels: Levels, view: ViewChanged, tasks: int) -> Iterator[Metric]:
-    usable = {endpoint.member_id for endpoint in view.endpoints if endpoint.state in _USABLE}
+def _proxy(levels: Levels, summary: ClusterSummary, tasks: int) -> Iterator[Metric]:
+    usable = {endpoint.member_id for endpoint in summary.endpoints if endpoint.state in _USABLE}
     for name, text, value in (
         ("ready", "1 while /readyz answers 200.", not levels.not_ready),
         ("usable_members", "Distinct members that are serving, slow ones included.", len(usable)),
-        ("leader_is_slow", "1 while the leader slows every write.", view.leader_is_slow),
-        ("advice", "Steps that `status` asks an operator to take.", len(view.advice)),
+        ("leader_is_slow", "1 while the leader slows every write.", summary.leader_is_slow),
+        ("advice", "Steps that `status` asks an operator to take.", len(summary.advice)),
         ("shedding", "1 while calls have been refused as overload for some seconds on end.", levels.shedding),
         ("held_calls", "Calls that wait with no attempt open.", levels.held_calls),
         ("held_bytes", "Request bytes of the held calls.", levels.held_bytes),
@@ -89,7 +89,7 @@ def _proxy(levels: Levels, view: ViewChanged, tasks: int) -> Iterator[Metric]:
     )
 
 
-def _endpoints(endpoints: tuple[EndpointView, ...]) -> Iterator[Metric]:
+def _endpoints(endpoints: tuple[EndpointSummary, ...]) -> Iterator[Metric]:
     yield _gauge(
         "endpoint_state",
         "1 for the state that an endpoint is in.",

@@ -93,7 +93,7 @@ class Metrics:
                 self._fallbacks.labels(record.reason).inc()
             case r.StreamResumed():
                 self._resumes.labels(record.method, record.reason).inc()
-            case r.ViewChanged() if record.leader_id not in ("", self._leader_id):
+            case r.ClusterSummary() if record.leader_id not in ("", self._leader_id):
                 self._leader_changes.inc(bool(self._leader_id))
                 self._leader_id = record.leader_id
             case r.Restored():

@@ -11,10 +11,10 @@ from typing import Final
 from etcd_retry_proxy._core.records import (
     CertificateLoaded,
     CertificateRejected,
+    ClusterSummary,
     Levels,
     MemberLevels,
     Record,
-    ViewChanged,
 )
 
 _BEAT_SECONDS: Final = 0.5
@@ -38,7 +38,7 @@ def quota_used_ratio(member: MemberLevels) -> float | None:
 
 class Snapshot:
     def __init__(self) -> None:
-        self.view: ViewChanged | None = None
+        self.summary: ClusterSummary | None = None
         self.levels: Levels | None = None
         self.certificates: dict[str, Certificate] = {}
         self.tasks = 0
@@ -51,8 +51,8 @@ class Snapshot:
 
     def record(self, record: Record) -> None:
         match record:
-            case ViewChanged():
-                self.view = record
+            case ClusterSummary():
+                self.summary = record
             case CertificateLoaded(role, expires_at):
                 self.certificates[role] = Certificate(expires_at)
             case CertificateRejected(role, error):

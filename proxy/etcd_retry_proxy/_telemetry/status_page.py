@@ -6,29 +6,29 @@ from typing import Any
 
 from etcd_retry_proxy._config.describing import describe
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.records import EndpointView, Levels, MemberLevels, ViewChanged
+from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Levels, MemberLevels
 from etcd_retry_proxy._telemetry.snapshot import Certificate, quota_used_ratio
 from etcd_retry_proxy._version import VERSION
 
 
 def status_page(
-    settings: Settings, view: ViewChanged, levels: Levels, certificates: dict[str, Certificate]
+    settings: Settings, summary: ClusterSummary, levels: Levels, certificates: dict[str, Certificate]
 ) -> dict[str, Any]:
     members = {member.endpoint: member for member in levels.members}
     return {
         "version": VERSION,
         "ready": not levels.not_ready,
         "reason": levels.not_ready,
-        "cluster_id": view.cluster_id,
-        "leader_id": view.leader_id,
-        "term": view.term,
-        "leader_is_slow": view.leader_is_slow,
+        "cluster_id": summary.cluster_id,
+        "leader_id": summary.leader_id,
+        "term": summary.term,
+        "leader_is_slow": summary.leader_is_slow,
         "shedding": levels.shedding,
         "held_calls": levels.held_calls,
         "open_streams": sum(levels.open_streams.values()),
-        "advice": view.advice,
+        "advice": summary.advice,
         "warnings": settings.warnings,
-        "endpoints": [_endpoint(endpoint, members.get(endpoint.endpoint)) for endpoint in view.endpoints],
+        "endpoints": [_endpoint(endpoint, members.get(endpoint.endpoint)) for endpoint in summary.endpoints],
         "certificates": [
             {
                 "role": role,
@@ -41,8 +41,8 @@ def status_page(
     }
 
 
-def _endpoint(view: EndpointView, levels: MemberLevels | None) -> dict[str, Any]:
-    row = asdict(view)
+def _endpoint(summary: EndpointSummary, levels: MemberLevels | None) -> dict[str, Any]:
+    row = asdict(summary)
     for field in fields(MemberLevels):
         row.setdefault(field.name, getattr(levels, field.name, None))
     return row | {"quota_used_ratio": levels and quota_used_ratio(levels)}

@@ -40,8 +40,8 @@ class Telemetry:
 
     def endpoints(self) -> list[Address]:
         """The endpoints as last reported, which includes those that were discovered."""
-        view = self._snapshot.view
-        return [parse_endpoint(endpoint.endpoint) for endpoint in view.endpoints] if view else []
+        summary = self._snapshot.summary
+        return [parse_endpoint(endpoint.endpoint) for endpoint in summary.endpoints] if summary else []
 
     def admin_port(self) -> contextlib.AbstractContextManager[None]:
         """Serves the admin routes while it is entered. Raises OSError, with a message for the user."""

@@ -30,7 +30,7 @@ async def test_every_member_is_replaced_under_load(make_cluster, make_proxy, con
             await asyncio.gather(cluster.join(new), client.promote_member(added.member.id))
             await client.remove_member(old.id)
             cluster.members.remove(old)
-            await wait_for_states(proxy, {seed.url: "down"} | serving(cluster.members))
+            await wait_for_states(proxy, {seed.url: "removed"} | serving(cluster.members))
         await eventually(lambda: len(load.report.requests) > 100)
 
     report = load.report
@@ -127,22 +127,22 @@ async def test_name_is_looked_up_again_when_its_connection_fails(shared_cluster,
     relay = await make_relay(shared_cluster)
     old, new, _ = shared_cluster.members
     name = parse_endpoint("http://localhost:2379")
-    records, views = {name: relay.url_of(old.url)}, []
+    addresses, records = {name: relay.url_of(old.url)}, []
 
     def reached(member):
-        described = [view.endpoints[0] for view in views if hasattr(view, "endpoints")]
+        described = [record.endpoints[0] for record in records if hasattr(record, "endpoints")]
         return (described[-1].state, described[-1].member_id) == ("serving", f"{member.id:x}")
 
     proxy = Proxy(
         Settings(endpoints=(name,)),
-        lambda address: dial(parse_endpoint(records[address])),
-        views.append,
+        lambda address: dial(parse_endpoint(addresses[address])),
+        records.append,
         random.Random(0),
     )
     running = asyncio.create_task(proxy.run())
     try:
         await eventually(lambda: reached(old))
-        records[name] = relay.url_of(new.url)
+        addresses[name] = relay.url_of(new.url)
         relay.cut(old.url)
         await eventually(lambda: reached(new))
     finally:

@@ -78,7 +78,7 @@ def _to_serve_again(cluster: Cluster, members: list[Member]) -> Iterator[str]:
 
 def _for_slow_leader(leader: Member, serving: list[Member]) -> str:
     slow = f"The leader, {leader.id:x} at {leader.endpoint}, is slow, and every write waits for it."
-    heirs = [m for m in serving if m.id != leader.id and m.state is State.SERVING and not m.roaming]
+    heirs = [m for m in serving if m.id != leader.id and m.state is State.SERVING and not m.behind_balancer]
     if not heirs:
         return f"{slow} Check its disk and CPU."
     return (

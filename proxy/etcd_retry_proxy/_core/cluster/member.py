@@ -93,7 +93,7 @@ class Member:
 
     endpoint: str
     report: Report
-    roaming: bool = False
+    behind_balancer: bool = False
     """Calls on one connection reach different members, so it is never taken for the leader."""
     roster: Roster | None = None
     """None when etcd's auth hides it."""

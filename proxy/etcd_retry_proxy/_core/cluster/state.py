@@ -96,7 +96,7 @@ class Cluster:
         endpoint = self.endpoints[url]
         if member := endpoint.member:
             member.state, member.ejected_at = State.DOWN, now
-            endpoint.last_report = None if member.roaming else member.report
+            endpoint.last_report = None if member.behind_balancer else member.report
             self._gone_at = {id_: at for id_, at in self._gone_at.items() if now - at < _WATCHFUL_SECONDS}
             self._gone_at[member.id] = now
         endpoint.member, endpoint.error = None, why
@@ -121,7 +121,7 @@ class Cluster:
     def status_answered(self, member: Member, report: Report, now: float) -> None:
         sent_at = member.status_sent_at = member.asked_at.pop(Probe.STATUS)
         member.status_probes.add(now - sent_at, now)
-        member.roaming |= report.member_id != member.id
+        member.behind_balancer |= report.member_id != member.id
         if report.term > member.report.term and member.state in _USABLE:
             self.saw_term(report.term, now)
         member.report = report
@@ -307,7 +307,8 @@ class Cluster:
         latest = max(current, key=lambda m: (m.report.term, m.status_sent_at), default=None)
         self.leader_id = (latest and latest.report.leader_id) or 0
         self.leader = next(
-            (m for m in current if m.id == m.report.leader_id == self.leader_id and not m.roaming), None
+            (m for m in current if m.id == m.report.leader_id == self.leader_id and not m.behind_balancer),
+            None,
         )
         if self.leader_id not in (0, self._last_leader_id):
             self._depose(self._last_leader_id, now)
@@ -396,7 +397,7 @@ class Cluster:
         if self.leader is not None:
             return None if self.leader.contradicted else self.leader
         # A follower will do only if its quorum read shows the leader alive after it stopped serving us.
-        leaders = [m for m in self.members if m.id == self.leader_id and not m.roaming]
+        leaders = [m for m in self.members if m.id == self.leader_id and not m.behind_balancer]
         if not all(leader.ejected for leader in leaders):
             return None
         if leaders:

@@ -6,7 +6,7 @@ from etcd_retry_proxy._core.cluster.advice import advise
 from etcd_retry_proxy._core.cluster.endpoint import Endpoint
 from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Probe, State
 from etcd_retry_proxy._core.cluster.state import Cluster
-from etcd_retry_proxy._core.records import EndpointView, MemberLevels, ViewChanged
+from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, MemberLevels
 from etcd_retry_proxy._core.retry.methods import Route
 
 _DETAILS: Final = {
@@ -22,8 +22,8 @@ _DISPUTED: Final = "the endpoints belong to different clusters and none has a ma
 _ROUTES: Final = (("reads", Route.FIRST), ("writes", Route.LEADER), ("watches", Route.FIRST))
 
 
-def describe(cluster: Cluster) -> ViewChanged:
-    return ViewChanged(
+def describe(cluster: Cluster) -> ClusterSummary:
+    return ClusterSummary(
         cluster_id=_hex(cluster.identity.cluster_id),
         leader_id=_hex(cluster.leader_id),
         term=cluster.term,
@@ -34,8 +34,10 @@ def describe(cluster: Cluster) -> ViewChanged:
     )
 
 
-def why_no_leader(view: ViewChanged) -> str:
-    causes = (f"{e.endpoint} is {e.state}" + (f" ({e.detail})" if e.detail else "") for e in view.endpoints)
+def why_no_leader(summary: ClusterSummary) -> str:
+    causes = (
+        f"{e.endpoint} is {e.state}" + (f" ({e.detail})" if e.detail else "") for e in summary.endpoints
+    )
     return f"no leader: {'; '.join(causes)}"
 
 
@@ -43,17 +45,17 @@ def levels(cluster: Cluster, now: float) -> tuple[MemberLevels, ...]:
     return tuple(_levels(cluster, endpoint, now) for endpoint in cluster.endpoints.values())
 
 
-def _describe_endpoint(cluster: Cluster, endpoint: Endpoint) -> EndpointView:
+def _describe_endpoint(cluster: Cluster, endpoint: Endpoint) -> EndpointSummary:
     member, state = endpoint.member, endpoint.state
     if member is None:
-        return EndpointView(endpoint.url, state, _DETAILS.get(state, endpoint.error))
+        return EndpointSummary(endpoint.url, state, _DETAILS.get(state, endpoint.error))
     report = member.report
     undecided = cluster.identity.cluster_id is None and state is State.SPLIT
-    return EndpointView(
+    return EndpointSummary(
         endpoint.url,
         state,
         _DISPUTED if undecided else _DETAILS.get(state, ""),
-        member_id="several" if member.roaming else _hex(member.id),
+        member_id="several" if member.behind_balancer else _hex(member.id),
         cluster_id=_hex(report.cluster_id),
         version=".".join(map(str, report.version)),
         is_leader=member is cluster.leader,
