@@ -113,12 +113,14 @@ class Call(MessageStream):
 
     __slots__ = (
         *("_after_part", "_owner", "_refilled_at", "_reply", "_reply_sink", "_sending", "_sink", "_status"),
-        *("_may_offer", "answered", "deadline", "kept_open"),
+        *("_growth", "_may_offer", "answered", "deadline", "kept_open"),
     )
 
     unsent = limits.Tally()
     connection: MemberConnection
     _status: Failure | None
+    _growth: limits.Tally
+    """Set once the window has grown."""
 
     def __init__(
         self, owner: Owner, deadline: float | None, reply_sink: ReplySink | None, sink: StreamSink | None
@@ -172,7 +174,7 @@ class Call(MessageStream):
             if not (self.sent_end and self.got_end):
                 self.reset(Error.CANCEL)
             if self.window > limits.REPLY_WINDOW_BYTES:
-                limits.window_growth.bytes -= self.window - limits.REPLY_WINDOW_BYTES
+                self._growth.bytes -= self.window - limits.REPLY_WINDOW_BYTES
             self._owner.on_call_ended(self)
 
     def _tell(self, failure: Failure | None, reply: bytes | None = None) -> None:
@@ -295,10 +297,12 @@ class Call(MessageStream):
     def refill_window(self) -> None:
         now, window = self.connection.now, self.window
         if now - self._refilled_at < _BRISK_SECONDS:
-            spare = limits.WINDOW_GROWTH_BYTES - limits.window_growth.bytes
+            if window == limits.REPLY_WINDOW_BYTES:
+                self._growth = limits.stream_growth if self._after_part is None else limits.reply_growth
+            spare = limits.WINDOW_GROWTH_BYTES - self._growth.bytes
             self.window = min(2 * window, window + spare, limits.WIDEST_WINDOW_BYTES)
+            self._growth.bytes += self.window - window
         self._refilled_at = now
-        limits.window_growth.bytes += self.window - window
         self.widen(self.window)
 
     # Long replies

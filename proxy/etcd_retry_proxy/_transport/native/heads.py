@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import contextlib
 import math
 import re
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Final
 from urllib.parse import quote, unquote_to_bytes
 
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin
+from etcd_retry_proxy._transport.native import limits
 from etcd_retry_proxy._transport.native.hpack import Field, literal
 
 _CONTENT_TYPE: Final = b"\x0f\x10\x10application/grpc"  # The name is entry 31 of HPACK's static table.
@@ -80,11 +82,15 @@ def read_request(fields: list[Field]) -> Request:
     if encoding not in ("identity", "gzip"):
         words = f'grpc: Decompressor is not installed for grpc-encoding "{encoding[:64]}"'
         refusal = Failure(Code.UNIMPLEMENTED, words, Origin.PROXY)
-    try:
-        metadata = _metadata_of(fields[pseudo_count:])
-    except binascii.Error:
-        metadata, refusal = (), Failure(Code.INTERNAL, "malformed binary metadata", Origin.PROXY)
-    size = sum(len(name) + len(value) + 32 for name, value, _ in fields)
+    metadata: Metadata = ()
+    if (size := _size_of(fields)) > limits.METADATA_BYTES:
+        words = f"etcd-retry-proxy: the metadata is larger than {limits.METADATA_BYTES} bytes"
+        refusal = Failure(Code.RESOURCE_EXHAUSTED, words, Origin.PROXY)
+    else:
+        try:
+            metadata = _metadata_of(fields[pseudo_count:])
+        except binascii.Error:
+            refusal = Failure(Code.INTERNAL, "malformed binary metadata", Origin.PROXY)
     path = _text(named[b":path"])
     return Request(path, metadata, encoding, size, named.get(b"content-length"), http_status, refusal)
 
@@ -143,10 +149,10 @@ def read_status(fields: list[Field]) -> Failure | None:
         return Failure(Code.UNAVAILABLE, "the call ended without a valid status", Origin.PROXY)
     number = int(codes[0])
     message = next((value for name, value, _ in fields if name == b"grpc-message"), b"")
-    try:
-        trailers = _metadata_of([field for field in fields if _NAME.fullmatch(field[0])])
-    except binascii.Error:
-        trailers = ()
+    trailers: Metadata = ()
+    if _size_of(fields) <= limits.METADATA_BYTES:
+        with contextlib.suppress(binascii.Error):
+            trailers = _metadata_of([field for field in fields if _NAME.fullmatch(field[0])])
     code = Code(number) if number <= Code.UNAUTHENTICATED else Code.UNKNOWN
     return Failure(code, unquote_to_bytes(message).decode(errors="replace"), trailers=trailers)
 
@@ -167,6 +173,14 @@ def plain_reply_block(http_status: int) -> bytes:
 
 def _text(value: bytes) -> str:
     return value.translate(_PRINTABLE).decode()
+
+
+def _size_of(fields: list[Field]) -> int:
+    """By HTTP/2's measure, once each of the values that commas join in a binary field has its own name."""
+    return sum(
+        (len(name) + 32) * (value.count(b",") + 1 if name.endswith(b"-bin") else 1) + len(value)
+        for name, value, _ in fields
+    )
 
 
 def _metadata_of(fields: list[Field]) -> Metadata:

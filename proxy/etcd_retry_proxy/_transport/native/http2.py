@@ -237,8 +237,6 @@ class Connection:
         # Until the peer has read our settings, it takes a stream's window to be the default one.
         self._window_slack = max(0, frames.DEFAULT_WINDOW_BYTES - self.first_window)
         self._recent_resets: deque[int] = deque(maxlen=_REMEMBERED_RESETS)
-        self._idle_frames = 0.0
-        self._idle_frames_at = 0.0
         self._credited_bytes = frames.DEFAULT_WINDOW_BYTES
         self._sent_bytes_at_ping = 0
 
@@ -260,6 +258,12 @@ class Connection:
 
     def on_goaway(self, last_id: int, error: Error, cause: bytes) -> None:
         pass
+
+    def count_idle_frame(self) -> None:
+        """The peer has sent a frame that gave us work and no call. This may raise ProtocolError.
+
+        A member is never charged: its late answers to cancelled calls are such frames, and of our own making.
+        """
 
     # Sending
 
@@ -336,14 +340,6 @@ class Connection:
             self.fail(error.error, str(error))
             return 0
         return count
-
-    def count_idle_frame(self) -> None:
-        """Charge the peer for a frame that gave us work and no call."""
-        forgiven = (self.now - self._idle_frames_at) * limits.IDLE_FRAMES_PER_SECOND
-        self._idle_frames = max(0.0, self._idle_frames - forgiven) + 1
-        self._idle_frames_at = self.now
-        if self._idle_frames > limits.IDLE_FRAMES:
-            raise ProtocolError("too many resets, pings or empty frames", Error.ENHANCE_YOUR_CALM)
 
     def _read_preface(self, data: bytes) -> int:
         start = data[: len(self._preface)]
@@ -487,7 +483,6 @@ class Connection:
         else:
             stream.close()
             stream.on_reset(Error(int.from_bytes(payload)))
-        self.count_idle_frame()
 
     def _read_settings(self, flags: int, stream_id: int, payload: bytes) -> None:
         if stream_id:

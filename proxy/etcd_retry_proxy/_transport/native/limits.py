@@ -13,12 +13,16 @@ HEADER_LIST_BYTES: Final = _MIB
 HEADER_FIELDS: Final = 256
 OWED_BYTES: Final = 4 * _MIB
 """Output that flow control does not cover, such as acknowledgements, for a peer that does not read."""
-IDLE_FRAMES: Final = 32_768
-"""A burst of frames that carry no work, such as resets and pings."""
-IDLE_FRAMES_PER_SECOND: Final = 2_000
 
 # On clients
 
+IDLE_FRAMES: Final = 32_768
+"""A burst of frames that carry no work, such as pings and hasty resets."""
+IDLE_FRAMES_PER_SECOND: Final = 2_000
+HASTY_RESET_SECONDS: Final = 0.05
+"""A client that cancels a call later than this has merely stopped waiting."""
+METADATA_BYTES: Final = 256 * _KIB
+"""Well under the 1 MiB at which etcd, over TLS, closes the connection that other clients' calls share."""
 CONNECTIONS: Final = 16_384
 HANDSHAKE_SECONDS: Final = 10.0
 """For the TLS handshake, and again for the HTTP/2 preface."""
@@ -37,7 +41,7 @@ UNREAD_REPLIES: Final = 1_024
 REPLY_WINDOW_BYTES: Final = 64 * _KIB
 WIDEST_WINDOW_BYTES: Final = 2 * _MIB
 WINDOW_GROWTH_BYTES: Final = 16 * _MIB
-"""What all streams together may add to their windows."""
+"""What all streams together may add to their windows. Replies in parts may add as much again."""
 LARGE_REPLY_BYTES: Final = 16 * _MIB
 """As `LARGE_REQUEST_BYTES`, on a connection to a member."""
 LONG_REPLY_BYTES: Final = 4 * _MIB
@@ -64,4 +68,6 @@ class Tally:
 # Memory belongs to the process, so these are shared by every link and listener in it.
 replies: Final = Tally()
 """Received from members or queued for clients."""
-window_growth: Final = Tally()
+stream_growth: Final = Tally()
+reply_growth: Final = Tally()
+"""Apart from the streams', since a watch that was once busy keeps its wide window for as long as it lives."""

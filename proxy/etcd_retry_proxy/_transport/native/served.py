@@ -8,7 +8,7 @@ from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
 from etcd_retry_proxy._ports import CallHandler, ClientStream, Service, StreamHandler
 from etcd_retry_proxy._transport.native import frames, heads, limits
-from etcd_retry_proxy._transport.native.frames import Error, Setting
+from etcd_retry_proxy._transport.native.frames import Error, ProtocolError, Setting
 from etcd_retry_proxy._transport.native.hpack import Field
 from etcd_retry_proxy._transport.native.http2 import Connection, Stream
 from etcd_retry_proxy._transport.native.messages import PREFIX, Grants, Loop, MessageStream
@@ -27,6 +27,9 @@ _BAD_TIMEOUT: Final = _ours(Code.INTERNAL, "malformed grpc-timeout")
 _BAD_FLAG: Final = _ours(Code.INTERNAL, "grpc: compressed flag set with identity or empty encoding")
 _BAD_GZIP: Final = _ours(Code.INTERNAL, "grpc: failed to decompress the received message")
 _CUT_SHORT: Final = _ours(Code.INTERNAL, "unexpected EOF")
+_CROWDED_OUT: Final = _ours(
+    Code.UNAVAILABLE, "etcd-retry-proxy: this connection's calls hold too much memory"
+)
 _NOT_GRPC: Final = b"Only gRPC is served over HTTP/2. Use HTTP/1.1 for etcd's other routes.\n"
 
 
@@ -45,13 +48,16 @@ class Server:
         """Requests that have been seen before, and whether each is unary."""
 
     def shed(self) -> None:
-        """Refuse the newest calls of the connection that holds the most, until there is room again."""
+        """End the newest calls of the connection that holds the most, until there is room again.
+
+        A refusal says that a call was not applied, so one that the service has seen is ended in other words.
+        """
         holders = [
             [call for call in connection.calls() if call.held_bytes] for connection in self.connections
         ]
         for calls in sorted(holders, key=lambda calls: -sum(call.held_bytes for call in calls)):
-            for call in reversed(calls):
-                call.abort(outcomes.HOLD_FULL)
+            for call in sorted(calls, key=lambda call: (call.was_served, -call.id)):
+                call.abort(_CROWDED_OUT if call.was_served else outcomes.HOLD_FULL)
                 if self.arriving_bytes <= self.max_arriving_bytes * 7 // 8:
                     return
 
@@ -69,6 +75,7 @@ class ClientConnection(Connection):
         self._last_served: int | None = None
         """What our GOAWAY has named. The client may send any later call again, so none may be served."""
         self._timeout_at = 0
+        self._idle_frames = self._idle_frames_at = 0.0
         server.connections.add(self)
 
     def calls(self) -> list["ServedCall"]:
@@ -86,6 +93,13 @@ class ClientConnection(Connection):
     def lose(self, cause: str) -> None:
         self.server.connections.discard(self)
         super().lose(cause)
+
+    def count_idle_frame(self) -> None:
+        forgiven = (self.now - self._idle_frames_at) * limits.IDLE_FRAMES_PER_SECOND
+        self._idle_frames = max(0.0, self._idle_frames - forgiven) + 1
+        self._idle_frames_at = self.now
+        if self._idle_frames > limits.IDLE_FRAMES:
+            raise ProtocolError("too many resets, pings or empty frames", Error.ENHANCE_YOUR_CALM)
 
     def on_request(self, stream_id: int, fields: list[Field], got_end: bool) -> None:
         if self._last_served is not None or len(self.streams) >= limits.STREAMS_PER_CONNECTION:
@@ -141,12 +155,13 @@ class ServedCall(MessageStream):
 
     __slots__ = (
         *("_caller", "_compressed", "_handler", "_owed_bytes", "_request", "_server"),
-        *("_reading", "_sent_head", "_unary", "_unread"),
+        *("_began_at", "_reading", "_sent_head", "_unary", "_unread"),
     )
 
     unsent = limits.replies
     connection: ClientConnection
     _caller: Caller
+    _began_at: float
 
     def __init__(self, server: Server, request: heads.Request, unary: bool) -> None:
         MessageStream.__init__(self, limits.REQUEST_WINDOW_BYTES)
@@ -162,6 +177,7 @@ class ServedCall(MessageStream):
     def begin(self, timeout: bytes | None) -> None:
         server, request, connection = self._server, self._request, self.connection
         refusal, deadline = request.refusal, None
+        self._began_at = connection.now
         if timeout is not None:
             if (seconds := heads.read_timeout(timeout)) is None:
                 refusal = _BAD_TIMEOUT
@@ -186,6 +202,10 @@ class ServedCall(MessageStream):
                 self._handler = None if self.ended else handler
         if self.got_end:
             self.on_data(b"", 0, 0)
+
+    @property
+    def was_served(self) -> bool:
+        return self._handler is not None
 
     # The ports
 
@@ -260,6 +280,8 @@ class ServedCall(MessageStream):
 
     def on_reset(self, error: Error) -> None:
         self.on_broken("")
+        if self.connection.now - self._began_at < limits.HASTY_RESET_SECONDS:
+            self.connection.count_idle_frame()
 
     def on_broken(self, cause: str) -> None:
         handler, self._handler = self._handler, None
@@ -399,7 +421,7 @@ class _NotGrpc(Stream):
             self.send_data(_NOT_GRPC, frames.END_STREAM)
 
     def on_reset(self, error: Error) -> None:
-        pass
+        self.connection.count_idle_frame()
 
     def on_broken(self, cause: str) -> None:
         pass

@@ -14,9 +14,18 @@ from etcd_retry_proxy._ports import Pem
 _VERSIONS: Final = {"TLS1.2": ssl.TLSVersion.TLSv1_2, "TLS1.3": ssl.TLSVersion.TLSv1_3}
 
 
-@functools.lru_cache(maxsize=4)
 def toward_members(pem: Pem, settings: Settings | None) -> ssl.SSLContext:
-    context = _context(ssl.PROTOCOL_TLS_CLIENT, pem, settings)
+    chosen = settings or Settings
+    return _toward_members(pem, chosen.tls_min_version, chosen.cipher_suites)
+
+
+def toward_clients(pem: Pem, settings: Settings, *, http1: bool) -> ssl.SSLContext:
+    return _toward_clients(pem, settings.tls_min_version, settings.cipher_suites, http1)
+
+
+@functools.lru_cache(maxsize=4)
+def _toward_members(pem: Pem, min_version: str, suites: tuple[str, ...]) -> ssl.SSLContext:
+    context = _context(ssl.PROTOCOL_TLS_CLIENT, pem, min_version, suites)
     if pem.ca is None:
         context.load_default_certs()
     context.set_alpn_protocols(["h2"])
@@ -24,8 +33,8 @@ def toward_members(pem: Pem, settings: Settings | None) -> ssl.SSLContext:
 
 
 @functools.lru_cache(maxsize=2)
-def toward_clients(pem: Pem, settings: Settings, *, http1: bool) -> ssl.SSLContext:
-    context = _context(ssl.PROTOCOL_TLS_SERVER, pem, settings)
+def _toward_clients(pem: Pem, min_version: str, suites: tuple[str, ...], http1: bool) -> ssl.SSLContext:
+    context = _context(ssl.PROTOCOL_TLS_SERVER, pem, min_version, suites)
     if pem.ca is not None:
         context.verify_mode = ssl.CERT_REQUIRED
     # A resumed session would skip the check of a certificate that may have expired since.
@@ -36,16 +45,14 @@ def toward_clients(pem: Pem, settings: Settings, *, http1: bool) -> ssl.SSLConte
     return context
 
 
-def _context(protocol: int, pem: Pem, settings: Settings | None) -> ssl.SSLContext:
+def _context(protocol: int, pem: Pem, min_version: str, suites: tuple[str, ...]) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
     context.options |= ssl.OP_NO_RENEGOTIATION
     # As in Go, every certificate of the bundle is trusted, be it a root or not.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.minimum_version = _VERSIONS[(settings or Settings).tls_min_version]
-    if settings is not None:
-        names = [name for suite in settings.cipher_suites if (name := OPENSSL_NAMES[suite])]
-        if names:
-            context.set_ciphers(":".join(names))
+    context.minimum_version = _VERSIONS[min_version]
+    if names := [name for suite in suites if (name := OPENSSL_NAMES[suite])]:
+        context.set_ciphers(":".join(names))
     if pem.ca is not None:
         with _as_file(pem.ca) as path:
             context.load_verify_locations(path)

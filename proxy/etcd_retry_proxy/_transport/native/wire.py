@@ -46,6 +46,10 @@ class Wire(asyncio.Protocol, Generic[C]):
             self.transport.pause_reading()
             self.loop.call_soon(self._resume_reading)
 
+    def eof_received(self) -> None:
+        # Left to the loop, the calls would stay open until a peer that may never read had read all.
+        self.close()
+
     def connection_lost(self, error: Exception | None) -> None:
         self._closing = True
         if self._linger is not None:
