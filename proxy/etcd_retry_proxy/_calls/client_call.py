@@ -21,7 +21,7 @@ class Work(Protocol):
 
 
 class ClientCall(Asker):
-    __slots__ = ("arrived_at", "caller", "context", "method", "request", "responder", "story", "work")
+    __slots__ = ("arrived_at", "caller", "context", "method", "request", "responder", "size", "story", "work")
 
     def __init__(
         self, context: Context, method: Method, caller: Caller, request: bytes, responder: Responder
@@ -37,6 +37,8 @@ class ClientCall(Asker):
         self.story = CallEnded(method.name, None, None)
         self.work: Work | None = None
         """What is being done for it now."""
+        self.size = len(request)
+        context.request_bytes += self.size
         context.unanswered += not method.plan.blocks
 
     def take_request(self) -> bytes:
@@ -77,6 +79,7 @@ class ClientCall(Asker):
             return False
         self.responder.fail(failure)
         self.responder = None
+        self.context.request_bytes -= self.size
         self.context.unanswered -= not self.method.plan.blocks
         return True
 
@@ -95,6 +98,7 @@ class ClientCall(Asker):
             return
         context, story = self.context, self.story
         self.responder = self.work = None
+        context.request_bytes -= self.size
         context.unanswered -= not self.method.plan.blocks
         story.failure, story.seconds = failure, context.now() - self.arrived_at
         context.emit(story)

@@ -19,7 +19,10 @@ _BETWEEN_PROBES_SECONDS: Final = 2.0
 
 
 class Context:
-    __slots__ = ("calls", "emit", "loop", "members", "now", "random", "settings", "unanswered", "world")
+    __slots__ = (
+        *("calls", "emit", "loop", "members", "now", "random"),
+        *("request_bytes", "settings", "unanswered", "world"),
+    )
 
     def __init__(self, settings: Settings, members: Members, emit: Emit, random: Random) -> None:
         self.settings = settings
@@ -34,6 +37,8 @@ class Context:
         self.calls = OpenCalls(members)
         self.unanswered = 0
         """Clients' unary calls that have not ended, but for those that block by design."""
+        self.request_bytes = 0
+        """The requests of clients' unary calls that have not ended, be they queued, held or in flight."""
 
     @property
     def has_leader(self) -> bool:

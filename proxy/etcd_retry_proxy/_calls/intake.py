@@ -2,12 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Final
 
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._core.admission import Admission
-from etcd_retry_proxy._core.records import Overloaded
+from etcd_retry_proxy._core.records import Overloaded, Shed
 from etcd_retry_proxy._core.retry.outcomes import HOLD_FULL
+
+# Large writes must not shut out health checks. The bound on open calls keeps these small in sum.
+_SMALL_REQUEST_BYTES: Final = 1 << 10
 
 
 class Intake:
@@ -15,6 +19,8 @@ class Intake:
         self._context = context
         self._start = start
         self._admission: Admission[ClientCall] = Admission(context.settings.max_held_calls)
+        # A low --max-held-bytes is meant for outages, and must not fail a large write to a healthy cluster.
+        self._max_open_bytes = max(context.settings.max_held_bytes, 2 * context.settings.max_request_bytes)
 
     @property
     def is_shedding(self) -> bool:
@@ -22,6 +28,10 @@ class Intake:
 
     def arrived(self, call: ClientCall) -> None:
         admission, now = self._admission, call.arrived_at
+        if self._context.request_bytes > self._max_open_bytes and call.size > _SMALL_REQUEST_BYTES:
+            self._context.emit(Shed("held_bytes"))
+            call.answer(HOLD_FULL)
+            return
         if not admission.allowance:
             deadline = call.caller.deadline
             admission.wait(call, None if deadline is None else deadline - now, now)
