@@ -1,14 +1,13 @@
 PYTHON ?= python3
 ETCD_VERSION ?= 3.6
 PYTEST_ARGS ?=
-DURATION ?= 30m
 export ETCD_VERSION
 
 BIN := .venv/bin
 PROTOS := etcd_retry_proxy/_wire/etcd etcd_retry_proxy/_gateway/api
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(PROTOS:%=protos/%.proto)
 
-.PHONY: check test bench soak test-matrix lint tools demo protos
+.PHONY: check test bench soak fuzz test-matrix lint tools demo protos
 
 check: lint
 	$(BIN)/pytest tests/unit tests/simulation $(PYTEST_ARGS)
@@ -30,7 +29,10 @@ bench: tools
 	done
 
 soak: .venv/.dev
-	$(BIN)/python -m tests.etcd.linearizability.soak --duration '$(DURATION)'
+	$(BIN)/python -m tests.etcd.linearizability.soak --duration '$(or $(DURATION),30m)'
+
+fuzz: .venv/.dev .venv/.fuzz
+	$(BIN)/python -m tests.fuzz --duration '$(or $(DURATION),20m)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -56,6 +58,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # One stamp for each extra of pyproject.toml.
-.venv/.dev .venv/.demo: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.dev .venv/.demo .venv/.fuzz: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

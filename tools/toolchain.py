@@ -17,6 +17,9 @@ _GO_MODULES = Path(__file__).parent / "go"
 # The tag spares promtool the SDKs of a dozen clouds.
 _GO_FLAGS = ("-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-tags=remove_all_sd")
 
+# Others' programs, each the `tool` of the module with its name.
+_GO_TOOLS = ("h2spec", "promtool")
+
 # name: (conda-forge package, program)
 _CONDA = {
     "etcd-3.4": (CONDA_ETCD, "etcd"),
@@ -50,7 +53,7 @@ def _go_programs() -> dict[str, tuple[Path, str]]:
     """name: (module, package pattern)"""
     mains = (source.parent for source in sorted(_GO_MODULES.glob("*/cmd/*/*.go")))
     ours = {main.name: (main.parents[1], f"./cmd/{main.name}") for main in mains}
-    return ours | {"promtool": (_GO_MODULES / "promtool", "tool")}
+    return ours | {name: (_GO_MODULES / name, "tool") for name in _GO_TOOLS}
 
 
 def _build(name: str, module: Path, package: str) -> Path:

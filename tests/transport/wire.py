@@ -43,7 +43,7 @@ def data(stream, payload, *, end=False):
 
 
 def reset(stream, code):
-    return frames.RstStreamFrame(stream, code).serialize()
+    return frame(frames.RstStreamFrame.type, 0, stream, code.to_bytes(4))
 
 
 def goaway(last, code=0):
