@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import eventually, reaches
+from tests.support import eventually, put_op, reaches
 
 PROGRESS_REQUEST = b"\0\0\0\0\2" + pb.WatchRequest(progress={}).SerializeToString()
 
@@ -259,3 +259,25 @@ async def test_an_unreadable_request_ends_only_its_own_stream(client, direct, pr
         await bad.receive()
     assert ended.value.code() == grpc.StatusCode.INTERNAL
     assert await good.events_until(await put(direct, prefix))
+
+
+@pytest.mark.parametrize("fragment", [False, True])
+async def test_a_catch_up_comes_in_the_messages_of_a_watch_that_kept_up(
+    rig, connect, direct, prefix, fragment
+):
+    client = await connect(rig.proxy, options={"grpc.max_receive_message_length": 4 << 20})
+    resumed, live = client.watch(), direct.watch()
+    for stream in (resumed, live):
+        await stream.create(prefix, prefix=True, fragment=fragment)
+    rig.relay.cut()
+    expected = []
+    for keys in ("a", "b", "cd", "e", "fgh", "i"):
+        await direct.txn([], [put_op(prefix + key, bytes(1_000_000 // len(keys))) for key in keys])
+        expected.append(await live.receive())
+    rig.relay.heal()
+    for whole in expected:
+        parts = [await resumed.receive()]
+        while parts[-1].fragment:
+            parts.append(await resumed.receive())
+        assert [part.header for part in parts] == [whole.header] * len(parts)
+        assert [event for part in parts for event in part.events] == list(whole.events)
