@@ -3,7 +3,6 @@
 python -m bench.watch_streams [--streams 5000] [--rounds 3] [PROXY FLAGS]
 """
 
-import asyncio
 import contextlib
 import statistics
 import time
