@@ -124,3 +124,21 @@ async def test_proxy_outlives_etcd_says_why_and_serves_once_there_is_a_quorum(
     await eventually(lambda: proxy.metric("endpoint_state", state="no_leader"))
     assert (await client.kv("k", serializable=True)).value == b"w"
     assert (await client.status()).leader == 0
+
+
+@pytest.mark.parametrize("flags", [(), ("--exactly-once",)], ids=["default", "exactly-once"])
+async def test_write_with_no_deadline_on_a_silent_member_ends_with_the_retry_window(
+    relay, make_proxy, connect, prefix, flags
+):
+    proxy = await make_proxy(relay, "--retry-window=1s", f"--receipt-prefix={prefix}slots/", *flags)
+    client = await connect(proxy)
+    await client.put(prefix + "first")
+    trap = relay.blackhole_on(b"lost!")
+    if flags:
+        # Or a settle would get through, and the write would succeed.
+        for _ in relay.targets:
+            relay.blackhole_on(b"fenced ")
+    put = asyncio.create_task(client.put(prefix + "key", b"lost!", timeout=None))
+    # The member stays silent, so it is only the window that can end the call.
+    assert await error_of(asyncio.wait_for(put, 9)) == (NO_LEADER[0], "etcdserver: request timed out")
+    assert trap.hits == 1

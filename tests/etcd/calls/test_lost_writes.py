@@ -39,7 +39,8 @@ async def test_read_whose_reply_is_lost_is_sent_again(relay, proxy, client, dire
     await direct.put(prefix, "v")
     for reason, fault in (("connection_lost", relay.lose_reply), ("stuck", relay.blackhole_on)):
         trap = fault(prefix.encode())
-        assert (await client.kv(prefix)).value == b"v"
+        # A list, since the read of one key would be hedged before it is stuck.
+        assert (await client.kv(prefix, prefix=True)).value == b"v"
         assert trap.hits == 2
         assert await proxy.metric("retries_total", method="KV/Range", reason=reason) == 1
         assert f"event=retrying method=KV/Range reason={reason}" in proxy.logs()

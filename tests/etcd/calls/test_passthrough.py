@@ -187,3 +187,12 @@ async def test_defragment_is_refused_with_advice(client):
     code, message = await outcome(client.call("Maintenance/Defragment"))
     assert code is grpc.StatusCode.FAILED_PRECONDITION
     assert "address each member directly" in message
+
+
+async def test_malformed_health_request_gets_an_error_and_no_traceback(shared_proxy, client, direct):
+    ours, theirs = [
+        await outcome(it.call("/grpc.health.v1.Health/Check", b"\xff")) for it in (client, direct)
+    ]
+    assert ours[0] is theirs[0] is grpc.StatusCode.INTERNAL
+    assert "internal error" not in shared_proxy.logs()
+    assert "Traceback" not in shared_proxy.logs()

@@ -3,7 +3,7 @@
 import asyncio
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import eventually, reaches
+from tests.support import STEADY_LEADER, eventually, reaches
 from tools import toolchain
 
 
@@ -42,3 +42,20 @@ async def test_status_comes_from_the_member_with_the_lowest_version(make_cluster
     await reaches(proxy, "usable_members", 3)
     status = await (await connect(proxy)).status()
     assert (status.leader, status.version[:4]) == (new.id, "3.5.")
+
+
+async def test_serializable_read_never_goes_back_in_time_when_it_changes_member(
+    make_cluster, make_relay, make_proxy, connect
+):
+    cluster = await make_cluster(partitionable=True, flags=STEADY_LEADER)
+    leader, (lagging, other) = await cluster.leader(), await cluster.followers()
+    relay = await make_relay([lagging.url, leader.url, other.url])
+    proxy = await make_proxy(relay)
+    client = await connect(proxy)
+    await reaches(proxy, "usable_members", 3)
+
+    await cluster.partition(lagging)
+    revision = (await client.put("k", "new")).header.revision
+    relay.cut(leader.url)
+    for read in ({}, {"revision": revision}):
+        assert (await client.kv("k", serializable=True, **read)).value == b"new"

@@ -21,6 +21,7 @@ SHAPES = [
     ("writing_failure_branch", pb.TxnRequest(failure=[put_op("other")])),
     ("nested_txn", pb.TxnRequest(success=[pb.Op(txn=pb.TxnRequest(success=[put_op("other")]))])),
     ("read_between_writes", pb.TxnRequest(success=[get_op("other"), put_op("other")])),
+    ("reads_a_revision", pb.TxnRequest(success=[get_op("other", revision=1)])),
     ("overlapping_writes", pb.TxnRequest(success=[delete_op("x", prefix=True), delete_op("xy")])),
     ("covers_prefix", pb.TxnRequest(success=[get_op("", prefix=True)])),
     ("covers_prefix", pb.TxnRequest(compare=[compare_mod(RECEIPTS + b"x", 0)])),

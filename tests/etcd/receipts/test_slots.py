@@ -6,7 +6,7 @@ import re
 import grpc
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.etcd.receipts.rig import RECEIPTS, SETTLE, WRITE, assert_unknown, counts
+from tests.etcd.receipts.rig import RECEIPTS, SETTLE, WRITE, assert_unknown, counts, refusal
 from tests.support import compare_mod, delete_op, eventually, exceeds, get_op, put_op, reaches
 
 SHORT_LEASE = {"_LEASE_SECONDS": 2, "_RENEW_SECONDS": 0.2}
@@ -166,3 +166,34 @@ async def test_killed_proxy_s_slots_expire_and_take_its_late_write_with_them(own
     await late.release()
     kv = await rig.direct.kv("key")
     assert (kv.value, kv.version) == (b"new", 1)
+
+
+async def test_slots_that_a_burst_needed_are_deleted_afterwards(own_rig):
+    rig = await own_rig(constants={"_SHRINK_SECONDS": 1.5, "_RENEW_SECONDS": 0.2})
+    at_rest = len(await rig.tidy())
+
+    async def grew():
+        await asyncio.gather(*(rig.client.put(f"burst/{n}") for n in range(400)))
+        return len(await rig.slots()) > 2 * at_rest
+
+    async def shrank():
+        return len(await rig.slots()) == at_rest
+
+    await eventually(grew)
+    await eventually(shrank)
+    async with rig.counting():
+        await rig.client.put("after")
+
+
+async def test_slot_is_not_reused_after_an_error_from_applying_its_write(rig, prefix):
+    """One member may have refused the Txn while the others applied it."""
+    frames = []
+    rig.relay.count(lambda frame: prefix.encode() in frame and not frames.append(frame))
+    await rig.tidy()
+    assert await refusal(rig.client.put(prefix, lease=404)) == "etcdserver: requested lease not found"
+    slot = pb.TxnRequest.FromString(frames[0][5:]).compare[-1].key
+
+    async def slot_is_gone():
+        return await rig.direct.kv(slot) is None
+
+    await eventually(slot_is_gone)

@@ -14,7 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from etcd_retry_proxy._cli import main
 from etcd_retry_proxy._cli.flags import settings_of
-from etcd_retry_proxy._core.retry.receipts import Fate, fate_of
+from etcd_retry_proxy._core.records import Resolution
+from etcd_retry_proxy._core.retry.methods import PUT
+from etcd_retry_proxy._core.retry.receipts import Slot, as_write
+from etcd_retry_proxy._core.retry.settling import Copy
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.etcd.security.commands import check
@@ -112,13 +115,18 @@ async def test_a_saved_member_list_still_starts_a_proxy_whose_seed_is_dead(
 
 
 def test_a_receipt_still_tells_its_writes_fate():
-    fates = {"done": Fate.APPLIED, "fenced": Fate.FENCED, "free": Fate.UNPROVEN}
+    fates = {"done": Resolution.APPLIED, "fenced": Resolution.NOT_APPLIED, "free": Resolution.UNRESOLVED}
     for key, value in released("receipts.json").items():
         word, _, attempt_id = value.partition(" ")
         slot = pb.KeyValue(key=key.encode(), value=value.encode(), mod_revision=7)
         settled = pb.TxnResponse(responses=[pb.OpResult(range=pb.RangeResponse(kvs=[slot]))])
+        write = as_write(PUT, pb.PutRequest(key=b"key").SerializeToString(), b"/etcd-retry-proxy/")
+        copy = Copy(write, Slot(slot.key, b"earlier", 0), attempt_id.encode())
 
-        assert fate_of(settled.SerializeToString(), attempt_id.encode())[0] is fates.pop(word)
+        copy.stuck()
+        copy.settled(settled.SerializeToString())
+
+        assert copy.resolution is fates.pop(word)
     assert not fates
 
 

@@ -1,4 +1,4 @@
-"""In every order of loss, delay, duplication and late reply, a write applies at most once and is told the truth."""
+"""In every order of loss, delay and duplication, a write applies at most once and is told the truth."""
 
 import copy
 
