@@ -19,8 +19,9 @@ RUN python -m hatchling build --target wheel \
 FROM ${PYTHON_IMAGE}
 COPY --from=build /opt/etcd-retry-proxy /opt/etcd-retry-proxy
 # The base image has no bytecode, and a read-only root could not keep any: each start would compile the
-# standard library again while kube-apiserver waits. Importing compiles only the modules that are used.
-RUN /opt/etcd-retry-proxy/bin/etcd-retry-proxy serve --help
+# standard library again while kube-apiserver waits.
+RUN python -m compileall -q -x '/(tests?|site-packages)/' \
+    "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 ENV PATH=/opt/etcd-retry-proxy/bin:$PATH
 # A number, so that the kubelet can verify runAsNonRoot.
 USER 65532:65532

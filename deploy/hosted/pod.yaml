@@ -25,6 +25,8 @@ spec:
         - etcd-retry-proxy
         - serve
         - --endpoints=https://etcd-0.etcd:2379,https://etcd-1.etcd:2379,https://etcd-2.etcd:2379
+        # Settles lost writes, at the cost of a few keys in etcd and an extra put in each write.
+        - --exactly-once
         - --discover
         - --state-dir=/var/lib/etcd-retry-proxy
         - --listen=unix:///run/etcd-retry-proxy/etcd.sock
