@@ -7,7 +7,7 @@ BIN := .venv/bin
 PROTOS := etcd_retry_proxy/_wire/etcd etcd_retry_proxy/_gateway/api
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(PROTOS:%=protos/%.proto)
 
-.PHONY: check test bench soak fuzz test-matrix lint tools demo protos
+.PHONY: check test bench soak fuzz test-matrix test-node dist lint tools demo protos
 
 check: lint
 	$(BIN)/pytest tests/unit tests/simulation $(PYTEST_ARGS)
@@ -22,6 +22,14 @@ test-matrix: .venv/.dev
 		$(BIN)/python -m tools.toolchain; \
 		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/etcd/test_install.py $(PYTEST_ARGS); \
 	done
+
+# Needs root and debootstrap. pyproject.toml keeps these tests out of every other run.
+test-node: .venv/.dev
+	$(BIN)/python -m tests.node.images
+	$(BIN)/pytest tests/node --timeout 900 $(PYTEST_ARGS)
+
+dist: .venv/.dev
+	$(BIN)/python -m tools.dist $(if $(UPGRADE),--upgrade)
 
 bench: tools
 	set -e; for name in throughput footprint overload apiserver_faults cold_start watch_recovery; do \
