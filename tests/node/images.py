@@ -158,7 +158,7 @@ def _buildah(name, script, output, folders):
     network = {"HOSTS": Path("/etc/hosts").read_text(), "RESOLVER": Path("/etc/resolv.conf").read_text()}
     proxies = {key: value for key, value in os.environ.items() if key.lower().endswith("_proxy")}
     with tempfile.TemporaryDirectory() as empty:
-        command = ["nice", *enter(empty, [f"{output}:/output:rw", *folders]), "sh", "-euc", script]
+        command = [*enter(empty, [f"{output}:/output:rw", *folders]), "sh", "-euc", script]
         subprocess.run(command, env=ENVIRONMENT | network | proxies | {"NAME": name}, check=True)
 
 
@@ -173,7 +173,7 @@ def _debian(name, suite, packages):
     def fill(folder):
         assert shutil.which("debootstrap"), "debootstrap is missing; install it with your package manager"
         print(f"installing Debian with {packages}", file=sys.stderr)
-        isolated = ["nice", "unshare", "--mount", "--pid", "--fork", "--kill-child"]
+        isolated = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
         options = ["--variant=minbase", f"--include={packages}", suite, folder / "root"]
         subprocess.run([*isolated, "debootstrap", *options], check=True, stdout=subprocess.DEVNULL)
         shutil.rmtree(folder / "root/var/cache/apt")
