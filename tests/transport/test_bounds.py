@@ -210,6 +210,12 @@ async def test_client_that_gives_up_on_many_calls_is_no_flood(server, wire, lowe
     assert await wire.catch_up()
 
 
+async def test_client_that_tunes_the_windows_of_many_streams_is_no_flood(wire):
+    wire.send(*(w.frame(1, 4, stream, _OPEN) for stream in odd(5000)))
+    wire.send(*(w.settings({4: 65_536 * step}) for step in range(1, 20)))
+    assert await wire.catch_up()
+
+
 async def test_client_that_sends_and_never_reads_is_dropped(server, wire, lower):
     lower(IDLE_FRAMES=1 << 40, OWED_BYTES=100_000)
     wire.send(w.call(1, HOLD))

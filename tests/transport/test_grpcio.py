@@ -1,5 +1,6 @@
 """What the grpcio transport assumes of grpcio, beyond the contract."""
 
+import time
 import weakref
 
 import grpc
@@ -7,8 +8,8 @@ import grpc
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.rpc import Code, Failure
 from etcd_retry_proxy._lab.ports import HOST, free_port
-from etcd_retry_proxy._transport.grpcio import dial, link, statuses
-from tests.transport.rig import ECHO, Sink, no_cycle_collector
+from etcd_retry_proxy._transport.grpcio import dial, link, listener, statuses
+from tests.transport.rig import ECHO, Server, Sink, no_cycle_collector, soon
 
 
 async def test_grpc_still_words_a_call_that_found_no_connection_as_we_expect():
@@ -20,6 +21,20 @@ async def test_grpc_still_words_a_call_that_found_no_connection_as_we_expect():
     await nowhere.close()
     assert failure.never_sent
     assert "refused" in failure.message
+
+
+async def test_grpc_still_reads_the_option_that_keeps_a_slow_burst_from_being_cancelled(start, monkeypatch):
+    """The default of 30 s is too long to wait for, so this shortens it to show that the name is right."""
+    name, options = "grpc.server_max_unrequested_time_in_server", dict(listener._OPTIONS)
+    assert options[name] >= 3600
+    monkeypatch.setattr(listener, "_OPTIONS", tuple((options | {name: 1}).items()))
+    server = await start(Server("grpcio"))
+    with grpc.insecure_channel(server.address.authority, [("grpc.enable_http_proxy", 0)]) as channel:
+        grpc.channel_ready_future(channel).result(20)
+        calls = [channel.unary_unary(ECHO).future(b"") for _ in range(20)]
+        time.sleep(2)  # noqa: ASYNC251 - The loop is to be too busy to take them.
+        await soon(lambda: all(call.done() for call in calls))
+    assert grpc.StatusCode.CANCELLED in {call.code() for call in calls}
 
 
 async def test_stream_whose_write_met_its_end_keeps_its_status_and_no_cycle():

@@ -45,6 +45,16 @@ def test_only_a_call_whose_bytes_stayed_with_us_was_never_sent():
     assert b"stayed" not in end.output()
 
 
+async def test_call_that_meets_the_members_close_is_not_sent_after_it(meet):
+    _, client, wire = await meet()
+    call = client.call(ECHO, b"write")
+    (ours,) = client.link._wires.values()
+    ours.eof_received()  # In the same turn of the loop, before the call's bytes are written.
+    assert (await call).never_sent
+    await wire.closed()
+    assert not any(isinstance(frame, HeadersFrame) for frame in wire.seen)
+
+
 async def test_full_connection_gets_a_second_beside_it(meet):
     member, client, first = await meet({3: 1})
     calls = [client.call(ECHO, b"%d" % number) for number in range(2)]

@@ -27,6 +27,8 @@ _OPTIONS: Final = (
     # By default a burst past 1,000 calls is cancelled at random.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    # grpc.aio takes one call for each turn of the loop, and by default cancels those that have waited 30 s.
+    ("grpc.server_max_unrequested_time_in_server", 86_400),
     # A request past this size stays with its sender until it is read, which bounds a queue's memory.
     ("grpc.http2.lookahead_bytes", 32 << 10),
     # Any client's pings that etcd takes, we take.

@@ -33,6 +33,8 @@ _unpack: Final = frames.HEADER.unpack_from
 # The streams' windows bound what arrives. A narrow one for the connection would let one stream stall others.
 _CONNECTION_WINDOW_BYTES: Final = 1 << 30
 _REMEMBERED_RESETS: Final = 256
+# gRPC clients change all their windows again and again as they measure a connection, so that must be cheap.
+_WINDOWS_PER_IDLE_FRAME: Final = 128
 
 
 class Stream:
@@ -498,8 +500,9 @@ class Connection:
             self.count_idle_frame()
             self._apply(setting, value)
         if change := self._first_send_window - first_window:
-            for stream in list(self.streams.values()):
+            for _ in range(len(self.streams) // _WINDOWS_PER_IDLE_FRAME):
                 self.count_idle_frame()
+            for stream in list(self.streams.values()):
                 stream.send_window += change
                 if stream.send_window > LARGEST:
                     raise ProtocolError("a window has grown too large", Error.FLOW_CONTROL_ERROR)

@@ -48,6 +48,7 @@ class Wire(asyncio.Protocol, Generic[C]):
 
     def eof_received(self) -> None:
         # Left to the loop, the calls would stay open until a peer that may never read had read all.
+        self.connection.lose("the connection was closed")
         self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
