@@ -1,5 +1,6 @@
 """Member choice, as stories told to the core on a made-up clock."""
 
+from etcd_retry_proxy._core.cluster import silence
 from etcd_retry_proxy._core.cluster.identity import Identity
 from etcd_retry_proxy._core.cluster.member import Member, Probe, Report, State
 from etcd_retry_proxy._core.cluster.state import Cluster
@@ -15,6 +16,8 @@ class Story:
         self.now, self.revision = 0.0, 10
         self.said = {n: {"leader_id": 2, "term": 5} for n in listed}
         self.latency = {(n, probe): 0.0 for n in listed for probe in Probe}
+        self.lacks = dict.fromkeys(listed, 0)
+        """How many revisions each member has lost."""
         self.members = {n: Member(str(n), self.report(n)) for n in listed}
         self._marks = {}
         for member in self.members.values():
@@ -41,7 +44,8 @@ class Story:
             self.cluster.status_answered(member, report, self.now)
         elif report.leader_id and not report.is_learner:
             mark = self._marks[member, probe]
-            self.cluster.read_passed(member, mark, revision=self.revision, term=report.term, now=self.now)
+            revision = self.revision - self.lacks[member.id]
+            self.cluster.read_passed(member, mark, revision=revision, term=report.term, now=self.now)
         else:
             self.cluster.read_failed(member, "refused")
         self.cluster.refresh(self.now)
@@ -57,6 +61,10 @@ class Story:
     def kill(self, n):
         self.cluster.disconnected(str(n), "refused", self.now)
         self.cluster.refresh(self.now)
+
+    def restart(self, n):
+        self.members[n] = Member(str(n), self.report(n))
+        self.cluster.connected(self.members[n], self.now)
 
     def route(self, route):
         return (member := self.cluster.routes[route]) and member.id
@@ -182,3 +190,67 @@ def test_restore_is_a_read_below_a_revision_seen_before_it_was_sent():
     story.run(1)
     epoch = story.cluster.epoch
     assert (epoch.number, epoch.first_revision, epoch.lost_revision) == (1, 10, 50)
+
+
+def test_diverged_member_stays_out_through_a_restart_until_its_reads_have_long_agreed():
+    story = Story()
+    story.lacks[1] = 2
+    story.restart(1)
+    story.run(1)
+    assert (story.members[1].state, story.route(Route.FIRST)) == (State.DIVERGED, 2)
+    story.lacks[1] = 0
+    story.run(30)
+    assert story.route(Route.FIRST) == 2
+    story.restart(1)
+    story.run(9)
+    assert story.route(Route.FIRST) == 2
+    story.run(2)
+    assert (story.route(Route.FIRST), story.cluster.epoch.number) == (1, 0)
+
+
+def seconds_until(story, state):
+    start = story.now
+    while story.members[1].state is not state:
+        story.run(0.1)
+        assert story.now - start < 600
+    return story.now - start
+
+
+def test_member_that_flaps_stays_out_twice_as_long_each_time():
+    story, absences = Story(), []
+    for _ in range(4):
+        story.delay([1], [Probe.READ], 0.35)
+        assert seconds_until(story, State.SLOW) < 4
+        assert (story.route(Route.FIRST), story.ejected) == (2, set())
+        story.delay([1], seconds=0)
+        absences.append(seconds_until(story, State.SERVING))
+    assert [round(seconds / 5) for seconds in absences] == [1, 2, 4, 8]
+
+
+def test_many_long_replies_excuse_a_member_and_an_occasional_one_does_not():
+    for megabytes, state in (2, State.SLOW), (10, State.SERVING):
+        story = Story()
+        story.delay([1], [Probe.READ], 0.35)
+        for _ in range(10):
+            story.cluster.long_reply(story.now - 0.35, megabytes << 20, story.now)
+            story.run(1)
+        assert story.members[1].state is state
+
+
+def test_connection_is_dead_only_if_the_member_answers_on_another_long_after():
+    story = Story()
+    member, asked_at = story.members[1], story.now
+    story.run(1)
+    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1)
+    story.run(0.5)
+    assert silence.is_dead(member, asked_at, heard_at=asked_at - 1)
+    assert not silence.is_dead(member, asked_at, heard_at=asked_at + 0.1)
+
+    # A frozen member answers on neither, and when it thaws, one connection has to be first.
+    story.delay([1])
+    asked_at = story.now
+    story.run(10)
+    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1)
+    story.delay([1], seconds=0)
+    story.run(0.3)
+    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1)

@@ -8,6 +8,7 @@ import math
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
+from etcd_retry_proxy._core.cluster.slowness import LONG_REPLY_BYTES
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Attempt, Delivery, Wait
@@ -85,6 +86,8 @@ class Call:
                 return
             self._open.remove(sent)
             delivery.answered(attempt, reply, now)
+            if len(reply) > LONG_REPLY_BYTES:
+                self._context.members.long_reply(attempt.sent_at, len(reply))
             if header is not None:
                 # First, so that the caller's next read is checked against this revision.
                 plan = delivery.plan
@@ -119,6 +122,7 @@ class Call:
         sink = self._asker.take_long_reply(sent.links, size, start, rest)
         if sink is not None:
             self.hand_over(sent)
+            self._context.members.long_reply(attempt.sent_at, size)
             self._context.members.answered(attempt.member, header, None, write=False)
         return sink
 

@@ -34,6 +34,8 @@ class MemberLinks:
     streams: Link
     status_due: asyncio.Event = field(default_factory=asyncio.Event)
     read_due: asyncio.Event = field(default_factory=asyncio.Event)
+    check_due: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set to ask at once whether the link for calls is alive."""
 
     @property
     def distinct(self) -> set[Link]:

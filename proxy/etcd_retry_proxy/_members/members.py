@@ -72,20 +72,32 @@ class Members:
             self.probe_now()
 
     def overdue(self, links: MemberLinks, link: Link, sent_at: float, write: bool = False) -> None:
-        """A call or a stream has waited on `link` since `sent_at`. This repeats for as long as it waits.
-
-        A quiet stream waits too, so for the streams' link this only asks whether the link is alive.
-        """
+        """A call has waited on `link` since `sent_at`. This repeats for as long as it waits."""
         member, now = links.member, self._now()
         if member.ejected:
             return
         if link is links.calls:
+            links.check_due.set()
             self.cluster.call_overdue(member, sent_at, write=write, now=now)
             newly_in_doubt = member is self.cluster.routes[Route.SURE_LEADER] and member.in_doubt(now)
             if newly_in_doubt or now - self._refreshed_at >= _FRESH_SECONDS:
                 self.refresh()
 
-    def long_reply(self, member: Member, sent_at: float, size: int) -> None:
+    def link_silent(self, links: MemberLinks, link: Link, *, silent: bool) -> None:
+        """Whether the link keeps a cheap question waiting."""
+        if link is links.calls and links.member.calls_link_silent != silent:
+            links.member.calls_link_silent = silent
+            self.refresh()
+
+    def link_died(self, links: MemberLinks, link: Link, why: str) -> None:
+        """Fail the calls that wait on it, but for locks, and use none of the member's links again."""
+        self._retire(links.member.endpoint)
+        self.cluster.link_died(links.member.endpoint, why, self._now())
+        self.probe_now()
+        self.refresh()
+        link.abandon()
+
+    def long_reply(self, sent_at: float, size: int) -> None:
         self.cluster.long_reply(sent_at, size, self._now())
 
     def _saw_new_term(self, term: int) -> None:

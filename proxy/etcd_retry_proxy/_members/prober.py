@@ -11,7 +11,8 @@ from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Member, Probe, Report, Roster
 from etcd_retry_proxy._core.cluster.state import CALM_SECONDS, HURRIED_SECONDS
 from etcd_retry_proxy._core.retry.outcomes import LEADER_CHANGED
-from etcd_retry_proxy._core.rpc import Origin, RpcError
+from etcd_retry_proxy._core.rpc import Code, Origin, RpcError
+from etcd_retry_proxy._members.link_checks import carries_large_messages, until_dead
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._members.probes import Probes
@@ -26,7 +27,14 @@ _PAUSED_SECONDS: Final = 0.05
 _LIST_SECONDS: Final = 0.4
 _DIAL_SECONDS: Final = 5.0
 _BALANCER_DIAL_SECONDS: Final = 1.0
+
+_FAILURES: Final = (RpcError, ConnectionError, TimeoutError, DecodeError)
+_NO_ANSWER: Final = "it accepts connections but does not answer; look at its log, its disk and its CPU"
+_NOT_ETCD: Final = "it speaks gRPC, but not etcd's API; give the URL of etcd's --listen-client-urls"
 _MIXED: Final = "it answers for more than one cluster"
+
+_DIED: Final = "a connection to it died in silence, while it answered on another"
+_ONLY_SMALL: Final = "it answers small messages and not large ones; check the MTU of the path to it"
 
 OnList = Callable[[Member, pb.MemberListResponse], None]
 
@@ -53,18 +61,33 @@ class Prober:
         pause = HURRIED_SECONDS
         while True:
             try:
+                await self._sit_out_penalty()
                 session = await self._open()
                 pause = HURRIED_SECONDS
                 while True:
                     session = await self._attend(session)
-            except RpcError as error:
-                self._members.disconnected(self._name, error.failure.message)
-            except (ConnectionError, TimeoutError, DecodeError) as error:
-                self._members.disconnected(
-                    self._name, str(error) or "it accepts connections but does not answer"
-                )
+            except _FAILURES as error:
+                self._members.disconnected(self._name, self._explain(error))
             await asyncio.sleep(pause)
             pause = min(pause * 1.3, CALM_SECONDS)
+
+    def _explain(self, error: Exception) -> str:
+        for member in self._cluster.members:
+            for entry in member.roster.entries if member.roster else ():
+                if any(url.partition("://")[2] == self._address.authority for url in entry.peer_urls):
+                    instead = ",".join(entry.client_urls) or "that member's client URL"
+                    return f"it is a peer port, which is for other members; use {instead}"
+        code = error.failure.code if isinstance(error, RpcError) else None
+        if isinstance(error, TimeoutError) or code is Code.DEADLINE_EXCEEDED:
+            return _NO_ANSWER
+        if isinstance(error, DecodeError) or code is Code.UNIMPLEMENTED:
+            return _NOT_ETCD
+        return error.failure.message if isinstance(error, RpcError) else str(error)
+
+    async def _sit_out_penalty(self) -> None:
+        penalty = self._cluster.endpoints[self._name].unreachable
+        while penalty.lasts(self._now()) and self._cluster.can_spare(self._name):  # noqa: ASYNC110 - it is rare.
+            await asyncio.sleep(HURRIED_SECONDS)
 
     async def _open(self) -> _Session:
         """Connect, and learn which member each link has reached before any call uses it."""
@@ -77,10 +100,18 @@ class Prober:
             if not await self._add_links(links, member.report):
                 self._members.discard(links[1:])
                 links = links[:1] * 3
+            await self._try_path(links[1])
         except BaseException:
             self._members.discard(links)
             raise
         return _Session(MemberLinks(member, links[0], links[1], links[2]), probes, listed)
+
+    async def _try_path(self, link: Link) -> None:
+        """A bad path is better than none, so it is refused only while others serve."""
+        cluster = self._cluster
+        in_doubt = cluster.endpoints[self._name].path_in_doubt
+        if in_doubt and cluster.can_spare(self._name) and not await carries_large_messages(link):
+            raise ConnectionError(_ONLY_SMALL)
 
     async def _add_links(self, links: list[Link], first: Report) -> bool:
         """Dial the links for calls and streams. Returns whether they reached the same member as the first."""
@@ -115,14 +146,21 @@ class Prober:
 
     async def _attend(self, session: _Session) -> _Session:
         """Probe until the connection fails, or there is a better one."""
-        self._take_list(session.links.member, session.listed)
-        self._members.connected(session.links)
+        links = session.links
+        self._take_list(links.member, session.listed)
+        self._members.connected(links)
         return await first_of(
             self._ask_status(session),
             self._read(session),
-            self._look_elsewhere(session.links.member),
-            *(_until_lost(link) for link in session.links.distinct),
+            self._look_elsewhere(links.member),
+            *(self._check(links, link) for link in (links.calls, links.streams) if link is not links.probes),
+            *(_until_lost(link) for link in links.distinct),
         )
+
+    async def _check(self, links: MemberLinks, link: Link) -> _Session:
+        await until_dead(self._members, links, link)
+        self._members.link_died(links, link, _DIED)
+        raise ConnectionError(_DIED)
 
     async def _ask_status(self, session: _Session) -> _Session:
         links, member = session.links, session.links.member
@@ -198,7 +236,7 @@ class Prober:
             dialled_at = self._now()
             try:
                 other = await self._open()
-            except (RpcError, ConnectionError, TimeoutError):
+            except _FAILURES:
                 continue
             if other.links.member.id != member.id:
                 self._behind_balancer = True
@@ -211,7 +249,7 @@ class Prober:
         if listed is not None:
             ids = frozenset(entry.id for entry in listed.members)
             voters = frozenset(entry.id for entry in listed.members if not entry.is_learner)
-            self._cluster.listed(member, Roster(ids, voters))
+            self._cluster.listed(member, Roster(ids, voters, listed.members))
             self._on_list(member, listed)
         elif member.report.leader_id is None:
             # Auth was turned on. The last list would disown every later member.

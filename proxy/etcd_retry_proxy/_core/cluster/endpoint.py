@@ -47,6 +47,8 @@ class Endpoint:
     """Of the member that was last connected here."""
     error: str = ""
     """Why there is no connection. Empty until the first try has ended."""
+    diverged_id: int | None = None
+    """The ID of the member that was last connected here, if it had diverged."""
     failed_attempts: int = 0
     slow: Penalty = field(default_factory=Penalty)
     """While it lasts, reads and watches go elsewhere."""

@@ -14,6 +14,8 @@ from etcd_retry_proxy._core.cluster.member import Behind, Member
 
 _WITNESS_SECONDS: Final = 2.0
 """How long the silent members have to contradict those that are behind."""
+_PROBATION_SECONDS: Final = 10.0
+"""On a busy cluster, new writes hide a small lag from most single reads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +75,15 @@ def start_over(members: Sequence[Member], *, same_side: bool) -> None:
     ahead = {member.behind.shown_by for member in members if member.behind and same_side}
     for member in members:
         member.diverged = member in ahead and not member.behind
-        member.behind = None
+        member.behind, member.on_probation = None, False
+
+
+def end_probation(member: Member) -> None:
+    """A restart does not heal a diverged member, but an operator may have repaired it meanwhile."""
+    since = member.passing_since
+    agreed = since is not None and member.read_sent_at - since >= _PROBATION_SECONDS and not member.behind
+    if member.on_probation and agreed:
+        member.diverged = member.on_probation = False
 
 
 def _leads(member: Member) -> bool:

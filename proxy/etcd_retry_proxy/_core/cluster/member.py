@@ -1,12 +1,14 @@
 """One connected member, and what its probes have shown."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Final, NamedTuple
 
 from etcd_retry_proxy._core.cluster.timing import Delays, Timings
 from etcd_retry_proxy._core.versions import Version
+from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 NEVER: Final = -math.inf
 
@@ -74,6 +76,7 @@ class Roster:
 
     ids: frozenset[int]
     voters: frozenset[int]
+    entries: Sequence[pb.Member] = ()
 
 
 class Behind(NamedTuple):
@@ -116,13 +119,15 @@ class Member:
 
     behind: Behind | None = None
     diverged: bool = False
+    on_probation: bool = False
+    """It had diverged on an earlier connection, and counts as diverged until its reads have long agreed."""
     stalled: bool = False
     contradicted_at: float = NEVER
     """When a call last found it other than we thought. It gets no call until both probes are back."""
     challenged_at: float = NEVER
     """It may have lost its quorum since this time, unless it passes a read that was sent later."""
     calls_link_silent: bool = False
-    """A call is overdue, and its connection has yet to answer a cheap question."""
+    """The connection for calls keeps a cheap question waiting."""
 
     reads: Timings = field(default_factory=Timings)
     writes: Timings = field(default_factory=Timings)

@@ -4,6 +4,8 @@ from typing import Final
 
 from etcd_retry_proxy._core.cluster.member import Member
 
+QUIET_SECONDS: Final = 1.0
+"""How long a connection may bring nothing before it is asked a cheap question."""
 DEAD_SECONDS: Final = 1.25
 """Longer than TCP takes to get past two losses of one packet in a row."""
 _DEAD_RATIO: Final = 4

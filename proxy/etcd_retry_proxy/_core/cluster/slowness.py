@@ -7,7 +7,7 @@ Real calls decide how long is too long, and an overdue one makes the probes come
 from collections.abc import Sequence
 from typing import Final
 
-from etcd_retry_proxy._core.cluster.member import OVERDUE_SECONDS, Member, Probe
+from etcd_retry_proxy._core.cluster.member import NEVER, OVERDUE_SECONDS, Member, Probe
 
 _LATE_SECONDS: Final = 0.15
 """A quicker read is never late, however quick the others are: distance alone must not make a member slow."""
@@ -16,9 +16,25 @@ _COMPARED_SECONDS: Final = 1.0
 
 SLOW_WRITE_SECONDS: Final = 0.25
 
+LONG_REPLY_BYTES: Final = 1 << 20
+_BULK_BYTES_PER_SECOND: Final = 8 << 20
+
 _OVERDUE_RATIO: Final = 2.5
 _OVERDUE_MEMORY_SECONDS: Final = 3.0
 _LONGEST_OVERDUE_SECONDS: Final = 2.0
+
+
+class Bulk:
+    """The long replies of the last moments. One list of a few megabytes explains no delay, and many do."""
+
+    def __init__(self) -> None:
+        self._drained_at = NEVER
+
+    def add(self, size: int, now: float) -> bool:
+        """Returns whether there are now enough to keep a member busy."""
+        seconds = max(self._drained_at - now, 0) + size / _BULK_BYTES_PER_SECOND
+        self._drained_at = now + min(seconds, 1)
+        return seconds >= 1
 
 
 def is_late(member: Member, sent_at: float, serving: Sequence[Member], now: float) -> bool:

@@ -34,7 +34,6 @@ HANDOVER_SECONDS: Final = 1.0
 _WATCHFUL_SECONDS: Final = 10.0
 _SUSPICIOUS_SECONDS: Final = 1.0
 _SLOW_LEADER_SECONDS: Final = 5.0
-_BIG_REPLY_BYTES: Final = 8 << 20
 _AFTER_BIG_REPLY_SECONDS: Final = 2.0
 
 _USABLE: Final = (State.SERVING, State.SLOW)
@@ -70,6 +69,7 @@ class Cluster:
         self._started_at = self._writable_at = now
         self._gone_at: dict[int, float] = {}
         self._overdue_at = NEVER
+        self._bulk = slowness.Bulk()
         self._last_leader_id = 0
         self._leader_slow_at = NEVER
 
@@ -91,20 +91,27 @@ class Cluster:
         self.disconnected(member.endpoint, "", now)
         endpoint = self.endpoints[member.endpoint]
         endpoint.member, endpoint.path_in_doubt = member, False
+        member.diverged = member.on_probation = member.id == endpoint.diverged_id
 
     def disconnected(self, url: str, why: str, now: float) -> None:
         endpoint = self.endpoints[url]
         if member := endpoint.member:
             member.state, member.ejected_at = State.DOWN, now
+            endpoint.diverged_id = member.id if member.diverged else None
             endpoint.last_report = None if member.behind_balancer else member.report
             self._gone_at = {id_: at for id_, at in self._gone_at.items() if now - at < _WATCHFUL_SECONDS}
             self._gone_at[member.id] = now
         endpoint.member, endpoint.error = None, why
 
-    def link_died(self, url: str, now: float) -> None:
+    def link_died(self, url: str, why: str, now: float) -> None:
         """One of its connections fell silent while the member answered on another."""
-        self.endpoints[url].path_in_doubt = True
-        self.endpoints[url].unreachable.warn(now)
+        endpoint = self.endpoints[url]
+        if member := endpoint.member:
+            self.disconnected(url, why, now)
+            # It is not shutting down, so no handover is to be waited out.
+            self._gone_at[member.id] = now - HANDOVER_SECONDS
+        endpoint.path_in_doubt = True
+        endpoint.unreachable.warn(now)
 
     def can_spare(self, url: str) -> bool:
         """Whether others serve, so that a doubtful path to this endpoint need not be used."""
@@ -191,7 +198,7 @@ class Cluster:
 
     def long_reply(self, sent_at: float, size: int, now: float) -> None:
         """A big list keeps its member, the network and this process busy, and more tend to follow."""
-        if size >= _BIG_REPLY_BYTES:
+        if self._bulk.add(size, now):
             self.excuse(sent_at, now + _AFTER_BIG_REPLY_SECONDS)
 
     def excuse(self, start: float, end: float) -> None:
@@ -276,10 +283,13 @@ class Cluster:
             self.revision, self._revision_shown_by = revision, None
             self.identity.history_changed = False
             history.start_over(members, same_side=not changed_side)
+            for endpoint in self.endpoints.values():
+                endpoint.diverged_id = None
             for member in members:
                 if member.state is not State.FOREIGN:
                     member.read_revision = min(member.read_revision, revision)
         for member in members:
+            history.end_probation(member)
             if member.diverged and member.state not in (State.FOREIGN, State.SPLIT):
                 member.state = State.DIVERGED
             elif member.behind and member.state is State.SERVING:
