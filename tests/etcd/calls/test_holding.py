@@ -105,7 +105,7 @@ async def test_proxy_outlives_etcd_says_why_and_serves_once_there_is_a_quorum(
     for url in cluster.urls:
         await eventually(
             lambda url=url: any(
-                url in line and "Connection refused" in line for line in proxy.logs().splitlines()
+                url in line and "connection refused" in line for line in proxy.logs().splitlines()
             )
         )
     client = await connect(proxy)
