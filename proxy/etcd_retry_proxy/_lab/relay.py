@@ -123,6 +123,8 @@ class Relay:
             server.close()
         tasks = list(self._connections.values())
         self.reset()
+        # A task group drops a cancellation that comes with an error, and its connection would wait for this.
+        self.heal()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def url_of(self, target: str) -> str:
