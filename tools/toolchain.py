@@ -4,9 +4,11 @@
     python -m tools.toolchain NAME...    install these, and print their paths
 
 Each folder `tools/go/<module>/cmd/<name>` is a program called `<name>`, rebuilt when its source changes.
+`grpc-js` is the script in `tools/node/grpc-js` with its packages, which `node` runs.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +16,7 @@ from pathlib import Path
 from etcd_retry_proxy._lab.cache import CONDA_ETCD, cached, conda_program
 
 _GO_MODULES = Path(__file__).parent / "go"
+_GRPC_JS = Path(__file__).parent / "node" / "grpc-js"
 # The tag spares promtool the SDKs of a dozen clouds.
 _GO_FLAGS = ("-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-tags=remove_all_sd")
 
@@ -43,6 +46,8 @@ def path(name: str) -> Path:
         name = f"etcd-{etcd_version()}"
     if name in _CONDA:
         return conda_program(*_CONDA[name])
+    if name == "grpc-js":
+        return _install_grpc_js()
     programs = _go_programs()
     if name not in programs:
         raise LookupError(f"no program is called {name!r}; there are {', '.join(sorted(_CONDA | programs))}")
@@ -79,12 +84,24 @@ def _build(name: str, module: Path, package: str) -> Path:
     return cached(name, repr([_CONDA["go"], _GO_FLAGS, contents]).encode(), fill) / name
 
 
+def _install_grpc_js() -> Path:
+    sources = [_GRPC_JS / name for name in ("client.js", "package.json", "package-lock.json")]
+
+    def fill(folder: Path) -> None:
+        for source in sources:
+            shutil.copy(source, folder)
+        flags = ["--ignore-scripts", "--no-audit", "--no-fund"]
+        subprocess.run(["npm", "ci", *flags], cwd=folder, stdout=sys.stderr, check=True)
+
+    return cached("grpc-js", b"".join(source.read_bytes() for source in sources), fill) / "client.js"
+
+
 def main(names: list[str]) -> None:
     for name in names:
         print(path(name))
     if not names:
         # The rolling-upgrade test starts from 3.5, so only the newest etcd can wait until it is asked for.
-        for name in ["etcd", *_CONDA, *(name for name in _go_programs() if name != "etcd-3.7")]:
+        for name in ["etcd", "grpc-js", *_CONDA, *(name for name in _go_programs() if name != "etcd-3.7")]:
             path(name)
 
 
