@@ -16,7 +16,7 @@ from tests.simulation.schedule import Schedule, outcome
 )
 @click.option("--first", type=int, default=0, show_default=True, help="The first of them.")
 def main(seed, count, first):
-    """Run the proxy's call drivers against a simulated etcd. Exits with 1 on any violation."""
+    """Run the proxy against a simulated etcd. Exits with 1 on any violation."""
     if seed is not None:
         schedule = Schedule(seed, traced=True).run()
         click.echo("\n".join([*schedule.trace, *schedule.violations]))

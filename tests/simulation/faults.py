@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 
 from etcd_retry_proxy._core.rpc import Code
 from tests.simulation.network import Trap
@@ -17,7 +18,7 @@ def _while(etcd):
 
 
 @contextlib.contextmanager
-def _being(etcd, member, state):
+def being(etcd, member, state):
     etcd.log("{} is {}", member, state)
     setattr(member, state, True)
     etcd.changed()
@@ -28,7 +29,7 @@ def _being(etcd, member, state):
 
 
 async def _be(etcd, state):
-    with _being(etcd, _victim(etcd), state):
+    with being(etcd, _victim(etcd), state):
         await asyncio.sleep(_while(etcd))
 
 
@@ -36,7 +37,7 @@ async def _die(etcd, network, member, error=None):
     for link in network.links_to(member):
         link.cut(error)
     member.leader = None
-    with _being(etcd, member, "dead"):
+    with being(etcd, member, "dead"):
         await asyncio.sleep(_while(etcd))
 
 
@@ -71,7 +72,7 @@ async def outage(etcd, network):
 
 async def restart(etcd, network):
     member = _victim(etcd)
-    with _being(etcd, member, "closing"):
+    with being(etcd, member, "closing"):
         for link in network.links_to(member):
             link.go_away()
         await asyncio.sleep(etcd.rng.uniform(0, 0.1))
@@ -89,12 +90,68 @@ async def lost_request(etcd, network):
 
 
 async def late_delivery(etcd, network):
-    network.traps.append(Trap(_while(etcd), cut=etcd.rng.random() < 0.7))
+    # A short delay lands the request among the proxy's first steps to settle it.
+    delay = etcd.rng.choice([_while(etcd), etcd.rng.uniform(0, 0.1)])
+    network.traps.append(Trap(delay, cut=etcd.rng.random() < 0.7))
+
+
+@contextlib.contextmanager
+def starved(etcd, member):
+    """It runs for 30 ms and stops for 400 ms, over and over."""
+
+    def turn(frozen):
+        nonlocal timer
+        member.frozen = frozen
+        etcd.changed()
+        timer = etcd.loop.call_later(0.4 if frozen else 0.03, turn, not frozen)
+
+    etcd.log("{} is starved", member)
+    timer = None
+    turn(True)
+    yield
+    turn(False)
+    timer.cancel()
+
+
+def _long_while(etcd):
+    """The proxy takes some seconds to judge a gray fault."""
+    return etcd.rng.uniform(0.5, 5)
+
+
+async def starvation(etcd, network):
+    with starved(etcd, etcd.rng.choice(etcd.members)):
+        await asyncio.sleep(_long_while(etcd))
+
+
+async def slow_disk(etcd, network):
+    with being(etcd, etcd.rng.choice(etcd.members), "slow_disk"):
+        await asyncio.sleep(_long_while(etcd))
+
+
+async def dead_connection(etcd, network):
+    links = [link for link in network.links if not link.closed]
+    if links := [link for link in links if any(call.tag for call in link.calls)] or links:
+        link = etcd.rng.choice(links)
+        etcd.log("a connection to {} dies", link.member)
+        link.dead = True
+        await asyncio.sleep(_long_while(etcd))
+        link.cut()
+
+
+async def narrow_path(etcd, network):
+    member = _victim(etcd)
+    etcd.log("the path to {} drops large messages", member)
+    member.path_bytes = 1024
+    await asyncio.sleep(_long_while(etcd))
+    member.path_bytes = math.inf
+    for link in network.links_to(member):
+        if link.dead:
+            link.cut()
 
 
 async def compaction(etcd, network):
     for _ in range(10):
-        etcd.store.compacted = etcd.store.revision
+        etcd.store.compact()
         await asyncio.sleep(0.05)
 
 
@@ -119,5 +176,6 @@ PASSING = (
     lost_request,
     late_delivery,
 )
+GRAY = (starvation, slow_disk, dead_connection, narrow_path)
 DESTROYING_PROOF = (compaction, lease_expiry, no_space)
 """After these, even a write with a receipt may end as unknown."""

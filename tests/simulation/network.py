@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from dataclasses import dataclass
 
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin, RpcError
+from tests.simulation.roster import CHANGES
 
 TAG = "simulated-call"
 """The metadata key by which a request is traced to its caller."""
@@ -12,7 +14,7 @@ TAG = "simulated-call"
 _NEVER_SENT = Failure(Code.UNAVAILABLE, "the connection is closed", Origin.PROXY, never_sent=True)
 _BROKEN = Failure(Code.UNAVAILABLE, "Socket closed", Origin.PROXY)
 _DEADLINE = Failure(Code.DEADLINE_EXCEEDED, "Deadline Exceeded", Origin.PROXY)
-_WRITES = ("Put", "DeleteRange", "Txn")
+_WRITES = ("Put", "DeleteRange", "Txn", *CHANGES)
 
 
 @dataclass
@@ -42,14 +44,17 @@ class Network:
     def links_to(self, member):
         return [link for link in self.links if link.member is member and not link.closed]
 
-    def travel(self, action, *arguments):
-        self.etcd.loop.call_later(self.latency * (1 + self.etcd.rng.random()), action, *arguments)
+    def travel(self, action, *arguments, after=0):
+        """Returns the time of arrival, which is later than `after`."""
+        at = max(self.etcd.loop.time() + self.latency * (1 + self.etcd.rng.random()), after + 1e-9)
+        self.etcd.loop.call_at(at, action, *arguments)
+        return at
 
 
 class Call:
     def __init__(self, link, path, metadata, deadline, on_reply, on_failure):
         self.link, self.member, self.metadata = link, link.member, metadata
-        self.method = path.rpartition("/")[2]
+        self.path, self.method = path, path.rpartition("/")[2]
         self.tag = dict(metadata).get(TAG) if metadata else None
         self.trap = None
         self.ended = self.kept_open = self._answered = False
@@ -96,7 +101,7 @@ class Call:
             network.travel(self._return, result)
 
     def _return(self, result):
-        if not self.link.silent:
+        if self.link.brings(result):
             self.link.heard_at = self._loop.time()
             self.end(result)
 
@@ -112,12 +117,63 @@ class Call:
             on_failure(result.failure) if isinstance(result, RpcError) else on_reply(result)
 
 
+class Stream(Call):
+    """Its messages keep their order, both ways."""
+
+    writable = True
+
+    def __init__(self, link, path, metadata, deadline, sink):
+        super().__init__(link, path, metadata, deadline, sink.on_message, sink.on_end)
+        self._inbox, self._paused = deque(), False
+        self._last_out = self._last_in = 0
+        link.admit(self)
+
+    def send(self, request):
+        if not self.ended and self.link.passes(request):
+            self._last_out = self.link.network.travel(self._arrive, request, after=self._last_out)
+
+    def pause(self):
+        self._paused = True
+
+    def resume(self):
+        self._paused = False
+        self._loop.call_soon(self._deliver)
+
+    def cancel(self):
+        self.member.sessions.pop(self, None)
+        super().cancel()
+
+    def _arrive(self, request):
+        etcd, member = self.link.network.etcd, self.member
+        etcd.when(lambda: not member.frozen, lambda: self.ended or etcd.serve_stream(self, request))
+
+    def reply(self, result):
+        def leave():
+            self._last_in = self.link.network.travel(self._return, result, after=self._last_in)
+
+        self.link.network.etcd.when(lambda: not self.member.frozen, leave)
+
+    def _return(self, result):
+        if self.link.brings(result):
+            self.link.heard_at = self._loop.time()
+            self._inbox.append(result)
+            self._deliver()
+
+    def _deliver(self):
+        while self._inbox and not self._paused and not self.ended:
+            result = self._inbox.popleft()
+            self.end(result) if isinstance(result, RpcError) else self._sink[0](result)
+
+
 class Link:
     def __init__(self, network, member, number):
         self.network, self.member, self._number = network, member, number
         self.calls = []
         self.closed = False
         self.silent = False
+        """No reply comes back."""
+        self.dead = False
+        """Nothing passes either way, and neither end is told."""
         self.heard_at = network.etcd.loop.time()
         self._connected = False
         self._lost = asyncio.Event()
@@ -136,6 +192,14 @@ class Link:
         self.go_away()
         for call in self.calls:
             call.end(error or RpcError(_BROKEN))
+
+    def passes(self, message):
+        """TCP sends a lost packet again and again, and nothing behind it gets through."""
+        self.dead |= isinstance(message, bytes) and len(message) > self.member.path_bytes
+        return not self.dead
+
+    def brings(self, result):
+        return self.passes(result) and not self.silent
 
     def interrupt(self, trap):
         self.silent = True
@@ -162,16 +226,20 @@ class Link:
         return call
 
     def stream(self, path, metadata, deadline, sink):
-        """A stream of one request and one reply, which is all that a probe needs."""
-        return Call(self, path, metadata, deadline, sink.on_message, sink.on_end)
+        return Stream(self, path, metadata, deadline, sink)
+
+    def admit(self, call):
+        if self._connected:
+            self.network.on_send(call)
+            self.calls.append(call)
+        else:
+            call.end(RpcError(_NEVER_SENT))
+        return self._connected
 
     def carry(self, call):
         network = self.network
-        if not self._connected:
-            call.end(RpcError(_NEVER_SENT))
+        if not (self.admit(call) and self.passes(call.request)):
             return
-        network.on_send(call)
-        self.calls.append(call)
         if network.traps and call.method in _WRITES:
             self._spring(call, network.traps.pop(0))
         else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from etcd_retry_proxy._core.rpc import Code, Failure
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.simulation.roster import CHANGES
 from tests.simulation.store import as_reply, as_txn, writes
 
 _REPLY_TYPES = {
@@ -12,6 +13,9 @@ _REPLY_TYPES = {
     "Put": pb.PutResponse,
     "DeleteRange": pb.DeleteRangeResponse,
     "Txn": pb.TxnResponse,
+    "MemberAdd": pb.MemberAddResponse,
+    "MemberPromote": pb.MemberListResponse,
+    "MemberRemove": pb.MemberListResponse,
 }
 # The only errors on which clients neither resend a write nor take it for not applied.
 _SAYS_UNKNOWN = (
@@ -36,12 +40,15 @@ class Operation:
     result: bytes | Failure | None = None
     """None if its caller gave up."""
     sent_at: list[float] = field(default_factory=list)
-    applied: list[tuple[int, int]] = field(default_factory=list)
-    """The revisions before and after each time that its success branch ran."""
+    applied: list = field(default_factory=list)
+    """The revisions before and after each time that its success branch ran, or the member that it changed."""
+
+    def sent(self, call, now):
+        self.sent_at.append(now)
 
     @property
     def is_write(self):
-        return writes(as_txn(self.method, self.request))
+        return self.method in CHANGES or writes(as_txn(self.method, self.request))
 
     @property
     def reply(self):
@@ -56,7 +63,7 @@ def violation(operation, store):
     """What is wrong with this operation, if anything, once all late requests have landed."""
     applied = operation.applied
     if len(applied) > 1:
-        return f"applied twice, at revisions {[after for _, after in applied]}"
+        return f"applied twice: {applied}"
     if any(at > operation.over_at + _TURNS_SECONDS for at in operation.sent_at):
         return "sent after its caller gave up or was answered"
     if operation.result is None:
@@ -65,6 +72,8 @@ def violation(operation, store):
         if applied and not operation.unknown:
             return f"false 'not applied': it applied, and was told {operation.result.message!r}"
         return None
+    if operation.method in CHANGES:
+        return _false_change(operation)
 
     txn, told = as_txn(operation.method, operation.request), operation.reply
     revision = told.header.revision
@@ -77,6 +86,17 @@ def violation(operation, store):
     expected = as_reply(operation.method, expected)
     if _without_headers(told) != expected:
         return f"false result: it was told\n{told}in place of\n{expected}"
+    return None
+
+
+def _false_change(operation):
+    if not operation.applied:
+        return "false result: the member list never changed"
+    (member_id,), told = operation.applied, operation.reply
+    is_learner = {member.id: member.is_learner for member in told.members}.get(member_id)
+    expected = {"MemberAdd": True, "MemberPromote": False, "MemberRemove": None}[operation.method]
+    if is_learner is not expected or (operation.method == "MemberAdd" and told.member.id != member_id):
+        return f"false result: it changed member {member_id}, and was told\n{told}"
     return None
 
 

@@ -5,6 +5,7 @@ import operator
 
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.simulation.watch import model
 
 _ABSENT = pb.KeyValue()
 _RELATIONS = {
@@ -42,9 +43,12 @@ def writes(txn):
 
 
 class Store:
-    def __init__(self):
+    def __init__(self, on_commit):
         self.history = [{}, {}]
         """The keys at each revision."""
+        self.changes = model.Store()
+        """The same history as events, which is how watches see it."""
+        self._on_commit = on_commit
         self.compacted = 0
         self.leases = set()
 
@@ -55,14 +59,29 @@ class Store:
     def apply(self, txn):
         reply, keys = self.evaluate(txn, self.revision)
         if keys is not self.history[-1]:
-            self.history.append(keys)
+            self._commit(keys)
         return reply
 
     def revoke(self, lease):
         self.leases.discard(lease)
         kept = {key: kv for key, kv in self.history[-1].items() if kv.lease != lease}
         if len(kept) < len(self.history[-1]):
-            self.history.append(kept)
+            self._commit(kept)
+
+    def compact(self):
+        self.compacted = self.revision
+        self.changes.compact(self.revision)
+
+    def _commit(self, keys):
+        before = self.history[-1]
+        self.history.append(keys)
+        revision = self.changes.revision = self.revision
+        for key in sorted({*before, *keys}):
+            if keys.get(key) is not before.get(key):
+                kind = pb.Event.PUT if key in keys else pb.Event.DELETE
+                kv = keys.get(key) or pb.KeyValue(key=key, mod_revision=revision)
+                self.changes.events[revision].append(pb.Event(type=kind, kv=kv, prev_kv=before.get(key)))
+        self._on_commit()
 
     def evaluate(self, txn, revision):
         """The reply, without headers, and the keys afterwards, if `txn` ran at `revision`."""

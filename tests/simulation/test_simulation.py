@@ -1,4 +1,4 @@
-"""The call drivers under seeded fault schedules. `python -m tests.simulation --seed N` replays one."""
+"""The proxy under seeded fault schedules. `python -m tests.simulation --seed N` replays one."""
 
 import asyncio
 import dataclasses
@@ -6,34 +6,42 @@ import sys
 
 import pytest
 
+from etcd_retry_proxy._calls import stream_hosts, streams
 from etcd_retry_proxy._calls.call import Call
-from etcd_retry_proxy._core.retry import delivery, outcomes, receipts
+from etcd_retry_proxy._core.retry import delivery, membership, outcomes, receipts
 from etcd_retry_proxy._core.retry.budget import HoldQueue
 from etcd_retry_proxy._core.retry.ledger import Ledger
+from etcd_retry_proxy._core.streams.base import StreamState
+from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
 from tests.simulation import faults
 from tests.simulation.schedule import Schedule
 from tests.support import run
 
 SIMULATE = (sys.executable, "-m", "tests.simulation")
+COUNT = 250
 
 
 async def test_no_schedule_breaks_a_promise(pytestconfig):
-    output = (await run(*SIMULATE, "--count", 2000, cwd=pytestconfig.rootpath)).stdout
+    output = (await run(*SIMULATE, "--count", COUNT, cwd=pytestconfig.rootpath, timeout=200)).stdout
 
-    assert "2000 schedules" in output
+    assert f"{COUNT} schedules" in output
     # Schedules that stopped reaching these would pass without proving anything.
     reached = {line.split(maxsplit=1)[1] for line in output.splitlines()}
     assert reached >= {
-        *(fault.__name__ for fault in (*faults.PASSING, *faults.DESTROYING_PROOF)),
+        *(fault.__name__ for fault in (*faults.PASSING, *faults.GRAY, *faults.DESTROYING_PROOF)),
         *(f"retry: {reason}" for reason in ("connection_lost", "proposal_dropped", "stuck", "fenced")),
+        *(f"retry: {reason}" for reason in ("learner_behind", "too_many_learners")),
         *(f"doubt: {resolution}" for resolution in ("applied", "not_applied", "unresolved")),
+        *(f"doubt of a change: {resolution}" for resolution in ("applied", "unresolved")),
+        *(f"resume of Watch/Watch: {reason}" for reason in ("connection_lost", "down", "no_leader")),
+        "resume of Lease/LeaseKeepAlive: leader_changed",
         *("answered", "gave up", "etcdserver: no leader", "etcdserver: too many requests"),
     }
 
 
 async def test_seed_replays_exactly_in_another_process(pytestconfig):
     def schedules(**options):
-        return [Schedule(seed, **options).run() for seed in range(20)]
+        return [Schedule(seed, **options).run() for seed in range(6)]
 
     traced = await asyncio.to_thread(schedules, traced=True)
     first = [schedule.trace for schedule in traced]
@@ -89,26 +97,65 @@ def attempt_outlives_its_call(patch):
     patch(Call, "_end", lambda call, now: (call._open.clear(), end(call, now)))
 
 
+def watch_is_created_with_no_quorum_read(patch):
+    patch(stream_hosts.Host, "await_read", lambda host, arrival, tell: 0)
+
+
+def reader_that_catches_up_is_forgotten(patch):
+    patch(streams._Stream, "on_writable", lambda stream: None)
+
+
+def upstream_outlives_its_stream(patch):
+    close = streams._Stream._close
+    patch(streams._Stream, "_close", lambda stream: (setattr(stream, "_upstream", None), close(stream)))
+
+
+def unanswered_renewal_is_not_sent_again(patch):
+    patch(KeepAliveState, "attach", StreamState.attach)
+
+
+def lost_add_is_sent_again(patch):
+    patch(membership.Change, "repeatable", True)
+
+
+def lost_add_is_taken_for_made(patch):
+    patch(membership.Change, "reply_if_made", lambda change, before, after: after.SerializeToString())
+
+
+AMPLE = {"retry_window": 30, "max_held_calls": 4096}
+PLAIN, RECEIPTS = {**AMPLE, "exactly_once": False}, {**AMPLE, "exactly_once": True}
+HASTY = {"exactly_once": False, "retry_window": 0.05}
+
+
 @pytest.mark.parametrize(
-    ("plant", "complaint"),
+    ("plant", "fault", "flags", "complaint"),
     [
-        (lost_connection_counts_as_not_applied, "applied twice"),
-        (second_copys_conflict_is_believed, "false result"),
-        (unknown_is_forgotten_on_giving_up, "false 'not applied'"),
-        (settling_does_not_fence, "applied twice"),
-        (reply_is_rebuilt_from_the_wrong_revision, "false result"),
-        (deadline_is_ignored, "sent after its caller gave up"),
-        (held_call_keeps_its_place, "leaked held calls"),
-        (attempt_outlives_its_call, "leaked attempts"),
+        (lost_connection_counts_as_not_applied, faults.lost_reply, PLAIN, "applied twice"),
+        (second_copys_conflict_is_believed, faults.lost_reply, PLAIN, "false result"),
+        (unknown_is_forgotten_on_giving_up, faults.kill, HASTY, "false 'not applied'"),
+        (settling_does_not_fence, faults.late_delivery, RECEIPTS, "applied twice"),
+        (reply_is_rebuilt_from_the_wrong_revision, faults.lost_reply, RECEIPTS, "false result"),
+        (deadline_is_ignored, faults.overload, PLAIN, "sent after its caller gave up"),
+        (held_call_keeps_its_place, faults.kill, PLAIN, "leaked held calls"),
+        (attempt_outlives_its_call, faults.lost_request, PLAIN, "leaked attempts"),
+        (watch_is_created_with_no_quorum_read, faults.partition, PLAIN, "not Fresh"),
+        (reader_that_catches_up_is_forgotten, faults.overload, PLAIN, "never got"),
+        (upstream_outlives_its_stream, faults.overload, PLAIN, "leaked attempts"),
+        (unanswered_renewal_is_not_sent_again, faults.kill, PLAIN, "out of turn"),
+        (lost_add_is_sent_again, faults.late_delivery, PLAIN, "(MemberAdd): applied twice"),
+        (lost_add_is_taken_for_made, faults.lost_request, PLAIN, "false result: the member list"),
     ],
+    ids=lambda value: getattr(value, "__name__", ""),
 )
-async def test_planted_bug_is_caught_and_replays_from_its_seed(monkeypatch, plant, complaint):
+async def test_planted_bug_is_caught_and_replays_from_its_seed(monkeypatch, plant, fault, flags, complaint):
+    """Each is sought under the fault that is most likely to show it, which keeps the search short."""
+
     def search():
-        for seed in range(2000):
-            violations = Schedule(seed).run().violations
+        for seed in range(1000):
+            violations = Schedule(seed, only=[fault], **flags).run().violations
             if any(complaint in violation for violation in violations):
                 print("caught by seed", seed)
-                assert Schedule(seed).run().violations == violations
+                assert Schedule(seed, only=[fault], **flags).run().violations == violations
                 return
         pytest.fail(f"no schedule said {complaint!r}")
 

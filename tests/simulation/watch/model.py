@@ -99,14 +99,18 @@ class Member:
 class Stream:
     """Replies to requests and messages of watchers wait in two queues, and either may go first."""
 
-    def __init__(self, member, rng):
-        self.member, self.rng = member, rng
+    def __init__(self, member, rng, *, races=True):
+        self.member, self.rng, self._races = member, rng, races
         member.stream = self
         self.watchers = {}
         self.control, self.channel, self.wire = deque(), deque(), deque()
         self._used_ids = set()
         self._announced = set()
         self._pending = defaultdict(list)
+
+    @property
+    def behind(self):
+        return any(not (watcher.synced or watcher.compacted) for watcher in self.watchers.values())
 
     def _response(self, **fields):
         header = pb.Header(cluster_id=CLUSTER_ID, revision=self.member.revision)
@@ -135,7 +139,7 @@ class Stream:
         self._used_ids.add(id_)
         self.watchers[id_] = Watcher(request, start or member.revision + 1, not 0 < start <= member.revision)
         # The header is read after the watcher is registered.
-        member.apply(member.revision + (self.rng.random() < 0.2))
+        member.apply(member.revision + (self._races and self.rng.random() < 0.2))
         self.control.append(self._response(watch_id=id_, created=True))
 
     def _progress(self, id_, watchers):

@@ -103,8 +103,8 @@ class Simulation:
                 self.quorum_read()
                 self.stream.sync()
                 stream = self.stream
-                behind = any(not (w.synced or w.compacted) for w in stream.watchers.values())
-                if not (behind or self.state.to_member or stream.control or stream.channel or stream.wire):
+                queued = self.state.to_member or stream.control or stream.channel or stream.wire
+                if not (queued or stream.behind):
                     break
                 self.send_request()
                 stream.send_control()

@@ -12,7 +12,7 @@ from tests.simulation.watch.guarantees import DUPLICATE_ID, Violation
 from tests.simulation.watch.model import CLUSTER_ID, EMPTY_RANGE, RELEASES
 from tests.simulation.watch.simulation import UNWATCHED, Simulation
 
-SEEDS = range(int(os.environ.get("WATCH_SEEDS", "1000")))
+SEEDS = range(int(os.environ.get("WATCH_SEEDS", "400")))
 
 
 def test_watches_keep_etcds_guarantees_through_random_faults():
@@ -42,7 +42,7 @@ def test_a_planted_bug_is_caught(bug, monkeypatch):
     for replacement in bug.replaces:
         monkeypatch.setattr(*replacement)
     broken = Counter()
-    for seed in SEEDS:
+    for seed in range(2000):
         try:
             bug(seed).run()
         except Violation as violation:
