@@ -1,8 +1,7 @@
-"""What the streams on one member share: their quorum reads, and an ear on their link."""
+"""What the streams on one member share: their quorum reads."""
 
 import asyncio
 from collections.abc import Callable
-from typing import Final
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._core.metadata import HAS_LEADER
@@ -14,8 +13,6 @@ from etcd_retry_proxy._core.streams.lifecycle import WRONG_CLUSTER, pause_after
 from etcd_retry_proxy._members.links import QUORUM_READ, MemberLinks
 from etcd_retry_proxy._ports import UpstreamStream
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-_SILENCE_SECONDS: Final = 0.5
 
 
 class OneRead:
@@ -55,20 +52,6 @@ class Host:
         """The read under way, or the pause before it."""
         self._failures = 0
         self._failed_in_term: int | None = None
-        self._since = context.loop.time()
-        self._listening = context.loop.call_later(_SILENCE_SECONDS, self._listen)
-
-    def close(self) -> None:
-        self._listening.cancel()
-        self.forget_reads()
-
-    def _listen(self) -> None:
-        """A dead connection looks just like a quiet watch, so silence is reported for `Members` to judge."""
-        loop, link = self._context.loop, self.links.streams
-        self._listening = loop.call_later(_SILENCE_SECONDS, self._listen)
-        silent_since = max(link.heard_at, self._since)
-        if loop.time() - silent_since >= _SILENCE_SECONDS:
-            self._context.members.overdue(self.links, link, silent_since, write=False)
 
     def await_read(self, arrival: int, tell: Callable[[int], None]) -> int | None:
         """The revision that a read since `arrival` has shown. If there is none yet, `tell` gets it later."""

@@ -67,7 +67,7 @@ class Streams:
     def leave(self, host: Host) -> None:
         host.streams -= 1
         if not host.streams:
-            self._hosts.pop(host.links.member).close()
+            self._hosts.pop(host.links.member).forget_reads()
 
     def doubt_reads(self, member: Member) -> None:
         if host := self._hosts.get(member):
@@ -97,6 +97,7 @@ class _Stream:
         "_loop",
         "_members",
         "_method",
+        "_now",
         "_on_end",
         "_streams",
         "_timer",
@@ -114,6 +115,7 @@ class _Stream:
     ) -> None:
         context = streams.context
         self._streams, self._members, self._loop = streams, context.members, context.loop
+        self._now = context.now
         self._method, self._caller, self._client = method, caller, client
         self._on_end: Callable[[Failure | None], None] | None = on_end
         cluster = context.members.cluster
@@ -153,18 +155,16 @@ class _Stream:
 
     def from_member(self, message: bytes) -> None:
         """Every event passes here, so it does by itself what nearly all of them need."""
-        life, host = self._life, self._host
-        assert host is not None
-        eventful = life.has_unread
+        life, host, members = self._life, self._host, self._members
         try:
-            header = life.from_member(message, self._loop.time())
-            state, members = life.state, self._members
-            if eventful or life.actions or state.to_member:
+            header = life.from_member(message, self._now())
+            state = life.state
+            if life.actions or state.to_member or self._client_paused or life.tick_at < self._timer_at:
                 self._carry_out()
-            elif state.to_client:
+            else:
                 self._send_to_client()
             # The client's next request comes on a later turn, and so after this.
-            if header is not None and header.revision > members.cluster.revision:
+            if header is not None and header.revision > members.cluster.revision and host is not None:
                 members.answered(host.links.member, header, None, write=False)
         except Exception as error:
             self._broke(error)
@@ -193,7 +193,7 @@ class _Stream:
 
     def _take(self, event: Callable[..., None], *details: object) -> None:
         try:
-            event(*details, self._loop.time())
+            event(*details, self._now())
             self._carry_out()
         except Exception as error:
             self._broke(error)
@@ -223,7 +223,7 @@ class _Stream:
                 break
             while state.to_member and upstream.writable:
                 upstream.send(state.to_member.popleft())
-            life.go_on(self._loop.time())
+            life.go_on(self._now())
         if life.phase is Phase.ENDED:
             return
         if state.to_client:
@@ -252,11 +252,11 @@ class _Stream:
             case AwaitRead(arrival):
                 assert self._host is not None
                 if (revision := self._host.await_read(arrival, self.member_is_fresh)) is not None:
-                    self._life.member_is_fresh(revision, self._loop.time())
+                    self._life.member_is_fresh(revision, self._now())
             case CheckToken(member, seconds):
                 links = self._members.links_of(member)
                 metadata = links.metadata_for(self._caller, needs_leader=True)
-                self._check = OneRead(links, metadata, self._loop.time() + seconds, self._token_checked)
+                self._check = OneRead(links, metadata, self._now() + seconds, self._token_checked)
             case ReportFailure(member, verdict):
                 self._members.attempt_failed(member, verdict)
             case ReportStale(member):
@@ -301,16 +301,9 @@ class _Stream:
 class _Sink:
     """The member's side of one stream."""
 
-    __slots__ = ("_stream",)
+    __slots__ = ("on_end", "on_message", "on_writable")
 
     def __init__(self, stream: _Stream) -> None:
-        self._stream = stream
-
-    def on_message(self, message: bytes) -> None:
-        self._stream.from_member(message)
-
-    def on_writable(self) -> None:
-        self._stream.upstream_writable()
-
-    def on_end(self, failure: Failure | None) -> None:
-        self._stream.upstream_ended(failure)
+        self.on_message = stream.from_member
+        self.on_writable = stream.upstream_writable
+        self.on_end = stream.upstream_ended

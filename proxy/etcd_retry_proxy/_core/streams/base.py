@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 
 from etcd_retry_proxy._core.cluster.state import Epoch
-from etcd_retry_proxy._core.retry.outcomes import REOPEN
-from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._core.versions import Version
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -68,15 +66,6 @@ class StreamState(ABC):
 
         Raises one of this module's errors if the upstream stream must be left, and passes nothing on.
         """
-
-    def from_member(self, response: bytes) -> int:
-        try:
-            revision = self.take_response(response).revision
-        except ResumeRefused:
-            raise RpcError(REOPEN) from None
-        if self.refused:
-            self.pass_refusal()
-        return revision
 
     def _check_cluster(self, cluster_id: int) -> None:
         if cluster_id and self._cluster_id and cluster_id != self._cluster_id:

@@ -162,13 +162,14 @@ class Lifecycle:
 
         self._awake_since = now
         self._tick_seconds = _TICK_SECONDS
-        self._tick_at = now + _TICK_SECONDS
+        self.tick_at = now + _TICK_SECONDS
+        """While it is attached, only this can bring `wake_at` forward."""
         self._attach(now)
 
     @property
     def wake_at(self) -> float:
         """When to call `timer_fired`."""
-        at = min(self._tick_at, self._deadline)
+        at = min(self.tick_at, self._deadline)
         if self.phase is Phase.WAITING:
             return min(at, self._give_up_at if self._not_before == -math.inf else self._not_before)
         return at
@@ -215,10 +216,6 @@ class Lifecycle:
         if not self._awaits_read and state.wants_fresh_member:
             self._awaits_read = True
             self.actions.append(AwaitRead(self._arrival))
-
-    @property
-    def has_unread(self) -> bool:
-        return bool(self._unread)
 
     # The member
 
@@ -311,12 +308,12 @@ class Lifecycle:
     def timer_fired(self, now: float, *, has_leader: bool) -> None:
         if now >= self._deadline:
             self.end(outcomes.DEADLINE_PASSED)
-        elif now >= self._tick_at:
+        elif now >= self.tick_at:
             self._tick(now, has_leader=has_leader)
         self.cluster_changed(now)
 
     def _tick(self, now: float, *, has_leader: bool) -> None:
-        if now - self._tick_at > _PAUSE_SECONDS:
+        if now - self.tick_at > _PAUSE_SECONDS:
             # No probe could have found a leader meanwhile.
             self._awake_since, self._give_up_at = now, now + self._window
         if now - self._awake_since >= self._window and not has_leader:
@@ -329,7 +326,7 @@ class Lifecycle:
         self._tick_in(soon if self.state.impatient else _TICK_SECONDS, now)
 
     def _tick_in(self, seconds: float, now: float) -> None:
-        self._tick_seconds, self._tick_at = seconds, now + seconds
+        self._tick_seconds, self.tick_at = seconds, now + seconds
 
     # Attaching and leaving
 

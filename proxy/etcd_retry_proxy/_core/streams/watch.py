@@ -24,6 +24,8 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 _NO_WATCH: Final = -1
 _MAX_QUEUED: Final = 8
 _DUPLICATE_ID: Final = "mvcc: duplicate watch ID provided on the WatchStream"
+_ID_ZERO: Final = b"\x10\x00"
+"""`watch_id` 0, which an encoder would leave out."""
 _parse_response: Final = pb.WatchResponse.FromString
 _ASK_PROGRESS: Final = pb.WatchRequest(progress=pb.WatchProgressRequest()).SerializeToString()
 
@@ -37,8 +39,14 @@ class _Watch:
     """Every event at or below this revision has gone to the client, or lies before the watch's start."""
     upstream_id: int | None = None
     upstream_start: int = 0
+    renumbering: bytes = b""
+    """Appended to a response, it gives it the client's ID: of two values of a field, the last counts."""
     cancelling: bool = False
     resumed: bool = False
+
+    def renumber(self) -> None:
+        same = self.id == self.upstream_id
+        self.renumbering = b"" if same else pb.WatchResponse(watch_id=self.id).SerializeToString() or _ID_ZERO
 
 
 class WatchState(StreamState):
@@ -206,7 +214,7 @@ class WatchState(StreamState):
                 last = events[0].kv.mod_revision
                 if last == revision and last > watch.delivered:
                     watch.delivered = last
-                    self._pass_on(watch, parsed, response)
+                    self.to_client.append(response + watch.renumbering)
                     return header
             self._events(watch, parsed, response)
             return header
@@ -245,6 +253,7 @@ class WatchState(StreamState):
         self._by_upstream_id[response.watch_id] = watch
         if resumed:
             watch.resumed = True
+            watch.renumber()
             if not self._creating and self._progress.owed is not None:
                 self._ask_progress()
             return
@@ -256,6 +265,7 @@ class WatchState(StreamState):
             self._send(response)
             return
         watch.id = watch.request.watch_id or self._assign_id()
+        watch.renumber()
         self._watches[watch.id] = watch
         start, revision = watch.request.start_revision, response.header.revision
         watch.delivered = start - 1 if start else revision
@@ -330,13 +340,7 @@ class WatchState(StreamState):
                 self._send(piece, watch)
         else:
             for part, unchanged in news:
-                self._pass_on(watch, part, unchanged)
-
-    def _pass_on(self, watch: _Watch, response: pb.WatchResponse, raw: bytes | None) -> None:
-        if raw is not None and watch.upstream_id == watch.id:
-            self.to_client.append(raw)
-        else:
-            self._send(response, watch)
+                self.to_client.append((unchanged or part.SerializeToString()) + watch.renumbering)
 
     # Progress
 
