@@ -7,6 +7,8 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import eventually, exceeds
 from tests.support.watchers import Watchers
 
+SENT_BYTES = "etcd_network_client_grpc_sent_bytes_total"
+
 
 async def test_two_thousand_busy_watches_starve_no_read(rig, start, make_proxy, connect, direct, prefix):
     proxy = await make_proxy(rig.cluster)
@@ -34,6 +36,23 @@ async def test_two_thousand_busy_watches_starve_no_read(rig, start, make_proxy, 
     assert sum(isinstance(reply, Exception) for reply in replies) == 0
     # Nor do the reads starve the watches.
     await eventually(lambda: watchers.fewest > writes / 4)
+
+
+async def test_a_hundred_watchers_that_stop_reading_leave_their_backlog_in_etcd(
+    rig, start, client, direct, prefix
+):
+    count, writes, size = 100, 40, 500_000
+    stalled, prompt = await start(Watchers(rig.proxy.url, prefix, count, reading=False)), client.watch()
+    await eventually(lambda: stalled.fewest == 1)
+    await prompt.create(prefix)
+    before = await rig.member.metric(SENT_BYTES)
+    for _ in range(writes):
+        await prompt.events_until((await direct.put(prefix, bytes(size))).header.revision)
+    await rig.failover()
+    await prompt.events_until((await direct.put(prefix)).header.revision)
+    # The proxy can hold no more than it was sent, and they are owed 2 GB.
+    assert await rig.member.metric(SENT_BYTES) - before < 200e6
+    assert not stalled.ended
 
 
 async def test_watches_that_are_created_together_share_quorum_reads(rig, start, client, prefix):

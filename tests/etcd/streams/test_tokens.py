@@ -1,4 +1,4 @@
-"""A stream's token is honoured wherever one connection to one member would honour it."""
+"""A token is honoured, on calls and on streams, wherever one connection to one member would honour it."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,12 @@ from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._lab.relay import Relay
-from tests.support import STEADY_LEADER, Etcd, eventually, reaches
+from tests.support import STEADY_LEADER, Etcd, compare_mod, eventually, put_op, reaches
 from tests.support.etcd import encode
 from tools import toolchain
 
 PASSWORD = "password"
+INVALID_TOKEN = "etcdserver: invalid auth token"
 TOKEN_SECONDS = 2
 EXPIRED_SECONDS = TOKEN_SECONDS + 1.5
 """etcd looks for expired tokens once a second. A test cannot ask, since any use prolongs a simple token."""
@@ -50,12 +51,20 @@ async def simple():
         yield rig
 
 
+def jwt_flag(folder, seconds):
+    (folder / "key").write_text(secrets.token_hex())
+    return f"--auth-token=jwt,priv-key={folder / 'key'},sign-method=HS256,ttl={seconds}s"
+
+
 @pytest.fixture(scope="module")
 async def jwt(tmp_path_factory):
-    key = tmp_path_factory.mktemp("jwt") / "key"
-    key.write_text(secrets.token_hex())
-    async with guarded(f"--auth-token=jwt,priv-key={key},sign-method=HS256,ttl={TOKEN_SECONDS}s") as rig:
+    async with guarded(jwt_flag(tmp_path_factory.mktemp("jwt"), TOKEN_SECONDS)) as rig:
         yield rig
+
+
+@pytest.fixture
+async def lasting_jwt(start, tmp_path):
+    return await start(guarded(jwt_flag(tmp_path, 600)))
 
 
 @pytest.fixture(params=["simple", "jwt"])
@@ -87,6 +96,58 @@ async def in_steady_use(*clients):
         yield
     finally:
         using.cancel()
+
+
+async def every_kind_of_call(client, prefix):
+    """Each result is checked, and each write must have applied once."""
+    await client.put(prefix, "put")
+    assert (await client.kv(prefix, serializable=True)).value == b"put"
+    guard = compare_mod(prefix, (await client.kv(prefix)).mod_revision)
+    assert (await client.txn([guard], [put_op(prefix, "updated")])).succeeded
+    assert (await client.kv(prefix)).version == 2
+    assert (await client.delete(prefix)).deleted == 1
+    lease = await client.grant(60)
+    assert prefix.encode() in await client.call("/v3lockpb.Lock/Lock", encode(prefix, lease))
+    await client.revoke(lease)
+
+
+async def test_a_token_that_lives_on_one_member_alone_serves_every_call(simple, make_proxy, connect, prefix):
+    env = {"ETCD_RETRY_PROXY_PASSWORD": PASSWORD}
+    with_receipts = await make_proxy(simple.relay, "--user=root", "--exactly-once", env=env)
+    (writer, at_leader), (reader, _) = await logged_in(simple, connect), await logged_in(simple, connect)
+    at_follower = await connect(simple.follower, metadata=reader.metadata)
+    clients = [writer, reader, *[await connect(with_receipts, metadata=c.metadata) for c in (writer, reader)]]
+    async with in_steady_use(at_leader, at_follower):
+        for member, client in ((simple.follower, writer), (simple.leader, reader)):
+            with pytest.raises(grpc.aio.AioRpcError, match=INVALID_TOKEN):
+                await (await connect(member, metadata=client.metadata)).get(prefix)
+        for number, client in enumerate(clients):
+            await every_kind_of_call(client, f"{prefix}{number}")
+
+
+async def test_calls_with_an_expired_token_get_etcds_refusal(either, connect, prefix):
+    client, _ = await logged_in(either, connect)
+    await client.put(prefix, "in time")
+    await asyncio.sleep(EXPIRED_SECONDS)
+    for call in (client.get, client.put):
+        with pytest.raises(grpc.aio.AioRpcError) as refused:
+            await call(prefix)
+        assert (refused.value.code(), refused.value.details()) == (
+            grpc.StatusCode.UNAUTHENTICATED,
+            INVALID_TOKEN,
+        )
+    await client.login("app", PASSWORD)
+    assert (await client.kv(prefix)).value == b"in time"
+
+
+async def test_a_jwt_resumes_a_watch_on_another_member(lasting_jwt, connect, prefix):
+    client, direct = await logged_in(lasting_jwt, connect)
+    await every_kind_of_call(client, f"{prefix}calls")
+    stream = client.watch()
+    assert not (await stream.create(prefix)).canceled
+    lasting_jwt.relay.cut(lasting_jwt.follower.url)
+    revision = (await direct.put(prefix)).header.revision
+    assert [event.kv.mod_revision for event in await stream.events_until(revision)] == [revision]
 
 
 async def test_a_token_that_lives_on_one_member_alone_opens_and_resumes_streams(simple, connect, prefix):
