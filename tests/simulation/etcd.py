@@ -128,6 +128,7 @@ class Etcd:
             member.leader = None
             if member is self.leader:
                 self.leader = None
+                self.changed()
             self.loop.call_later(3 * self.election_seconds, self._end_leaderless_streams, member)
         self._replicate()
         self._wake()

@@ -109,8 +109,9 @@ def starved(etcd, member):
     timer = None
     turn(True)
     yield
-    turn(False)
     timer.cancel()
+    member.frozen = False
+    etcd.changed()
 
 
 def _long_while(etcd):

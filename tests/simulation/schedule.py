@@ -26,6 +26,8 @@ class Schedule(World):
         for rare in (faults.GRAY, faults.DESTROYING_PROOF):
             if not only and rng.random() < 0.15:
                 self._faults.append(rng.choice(rare))
+        # The same number of steps is spread over the seconds that a gray fault takes to be judged.
+        self._busy_seconds = _BUSY_SECONDS * (10 if set(self._faults) & set(faults.GRAY) else 1)
 
     def flags(self):
         return {
@@ -61,11 +63,13 @@ class Schedule(World):
             await user.close()
 
     async def _soon(self, job, *arguments):
-        await asyncio.sleep(self.rng.uniform(0, _BUSY_SECONDS))
+        await asyncio.sleep(self.rng.uniform(0, self._busy_seconds))
         await job(*arguments)
 
     async def _strike(self, fault):
-        await asyncio.sleep(self.rng.uniform(0, _BUSY_SECONDS))
+        await asyncio.sleep(
+            self.rng.uniform(0, _BUSY_SECONDS if fault in faults.GRAY else self._busy_seconds)
+        )
         self.log("fault: {}", fault.__name__)
         self.seen[fault.__name__] += 1
         await fault(self.etcd, self.network)
@@ -73,8 +77,8 @@ class Schedule(World):
     async def _keep_doing(self, step):
         """Steps overlap the faults, and the last one comes after whatever held the one before."""
         while True:
-            await asyncio.sleep(self.rng.uniform(0, 0.08))
-            last = self.loop.time() > self.started_at + _BUSY_SECONDS
+            await asyncio.sleep(self.rng.uniform(0, self._busy_seconds / 5))
+            last = self.loop.time() > self.started_at + self._busy_seconds
             await step()
             if last:
                 return

@@ -5,13 +5,16 @@ from collections import deque
 from tests.simulation.watch import model
 
 RELEASE = model.RELEASES[0]
+_SYNC_SECONDS = 0.1
+"""How often etcd serves the watches that are behind."""
 
 
 class WatchSession:
-    """The model of etcd's Watch service, whose steps here follow each other at once."""
+    """The model of etcd's Watch service, on the simulation's clock."""
 
     def __init__(self, etcd, stream):
-        self._stream = stream
+        self._etcd, self._stream = etcd, stream
+        self._syncing = False
         self._view = model.Member(etcd.store.changes, RELEASE)
         self._view.revision = stream.member.revision
         self._service = model.Stream(self._view, etcd.rng, races=False)
@@ -21,18 +24,28 @@ class WatchSession:
         self.applied()
 
     def applied(self):
+        self._view.apply(self._stream.member.revision)
+        if self._service.behind and not self._syncing:
+            self._syncing = True
+            self._etcd.loop.call_later(self._etcd.rng.uniform(0, _SYNC_SECONDS), self._sync)
+        self._send_queued()
+
+    def _send_queued(self):
         service, member = self._service, self._stream.member
-        self._view.apply(member.revision)
-        while True:
-            service.sync()
-            if not (service.control or service.channel or service.behind):
-                break
+        while service.control or service.channel:
             service.send_control()
             service.send_from_channel()
         while service.wire:
             response = service.wire.popleft()
             response.header.member_id, response.header.raft_term = member.id, member.term
             self._stream.reply(response.SerializeToString())
+
+    def _sync(self):
+        self._syncing = False
+        # The model's batches are tiny, and etcd's would hold all of this.
+        while self._service.behind:
+            self._service.sync()
+            self._send_queued()
 
 
 class RenewalSession:
