@@ -100,9 +100,32 @@ def test_frozen_or_cut_off_follower_is_left_and_taken_back():
         story.delay([1], probes)
         story.run(1.2)
         assert (story.ejected, story.route(Route.FIRST)) == ({1}, 2)
+        story.said[1]["leader_id"] = 0
+        story.run(0.1)
+        story.said[1]["leader_id"] = 2
         story.delay([1], seconds=0)
         story.run(0.2)
         assert (story.ejected, story.route(Route.FIRST)) == (set(), 1)
+
+
+def test_follower_that_stalls_while_it_answers_comes_back_as_slow():
+    story = Story()
+    story.delay([1], [Probe.READ], 4)
+    story.run(3)
+    story.delay([1], seconds=0)
+    story.run(1)
+    assert (story.members[1].state, story.route(Route.FIRST)) == (State.SLOW, 2)
+
+
+def test_write_that_a_departing_leader_acknowledges_counts_unless_a_restore_came_between():
+    story = Story()
+    story.kill(2)
+    story.cluster.saw_revision(story.members[2], 11)
+    assert story.cluster.revision == 11
+    story.run(3)
+    assert story.cluster.epoch.number == 1
+    story.cluster.saw_revision(story.members[2], 12)
+    assert story.cluster.revision == 10
 
 
 def test_probes_that_are_slow_everywhere_eject_nobody():

@@ -1,6 +1,8 @@
 """What the membership tests ask of a proxy."""
 
-from tests.support import eventually
+import sys
+
+from tests.support import eventually, run
 
 # Skips etcd's 5 s of "unhealthy cluster" after each change, in tests that are not about that wait.
 NO_HEALTH_WAIT = ["--strict-reconfig-check=false"]
@@ -8,6 +10,11 @@ NO_HEALTH_WAIT = ["--strict-reconfig-check=false"]
 
 async def endpoints(proxy):
     return {endpoint["endpoint"]: endpoint for endpoint in (await proxy.status())["endpoints"]}
+
+
+async def printed_status(proxy):
+    command = [sys.executable, "-m", "etcd_retry_proxy", "status", f"--metrics-listen={proxy.metrics_listen}"]
+    return (await run(*command, check=False)).stdout
 
 
 async def wait_for_states(proxy, expected):

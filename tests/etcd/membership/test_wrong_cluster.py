@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from grpc.aio import AioRpcError
 
-from tests.etcd.membership.looking import endpoints, serving, wait_for_states
+from tests.etcd.membership.looking import endpoints, printed_status, serving, wait_for_states
 from tests.support import eventually
+from tests.support.divergence import diverge
 from tools import toolchain
 
 
@@ -79,6 +80,69 @@ async def test_restore_under_either_cluster_id_cancels_watches_and_needs_no_rest
         assert [event.kv.value for event in await watch.events_until(revision)] == [b"new"]
         assert await proxy.metric("restores_total") == restores
     assert "history was replaced" in proxy.logs()
+
+
+async def test_diverged_member_is_left_and_named_and_is_no_restore(make_cluster, make_proxy, connect):
+    cluster = await make_cluster()
+    leader, (diverged, other) = await cluster.leader(), await cluster.followers()
+    proxy = await make_proxy([diverged.url, other.url, leader.url])
+    client = await connect(proxy)
+    for number in range(5):
+        revision = (await client.put("key", str(number))).header.revision
+    watch = client.watch()
+    await watch.create("key")
+
+    diverging = asyncio.create_task(diverge(cluster, diverged, by=-2))
+    while not (diverging.done() and await proxy.metric("endpoint_state", state="diverged")):
+        assert (await client.kv("key")).value == b"4"
+    await diverging
+    assert (await (await connect(diverged)).kv("key")).value == b"2"
+    assert f"etcdctl member remove {diverged.id:x}" in await printed_status(proxy)
+    assert f"endpoint={diverged.url} state=diverged" in proxy.logs()
+
+    # Its revision passes the one that it lacked, and it is restarted. Neither heals it.
+    written = [(await client.put("key", "later")).header.revision for _ in range(5)]
+    await diverged.restart()
+    await cluster.wait_healthy()
+    await wait_for_states(proxy, serving([leader, other]) | {diverged.url: "diverged"})
+    assert written[0] == revision + 1
+    assert [event.kv.mod_revision for event in await watch.events_until(written[-1])] == written
+    assert await proxy.metric("restores_total") == 0
+
+
+async def test_one_restored_member_is_served_after_a_disaster_and_an_empty_one_is_not(
+    make_cluster, make_proxy, connect, tmp_path
+):
+    cluster, empty = await asyncio.gather(make_cluster(), make_cluster(1))
+    first, *others = cluster.members
+    options = ("--discover", f"--state-dir={tmp_path}")
+    running, restarted = await asyncio.gather(make_proxy(cluster), make_proxy(cluster, *options))
+    client = await connect(running)
+    await client.put("key", "saved")
+    snapshot = await cluster.snapshot()
+    watch = client.watch()
+    await watch.create("key")
+    await eventually((tmp_path / "members.json").exists)
+
+    await asyncio.gather(*(member.kill() for member in cluster.members), restarted.stop())
+    # A third proxy remembers the same cluster, and finds only an empty one.
+    refusing = await make_proxy([*empty.urls, others[0].url], *options, ready=False)
+    await restarted.start(ready=False)
+    cluster.members = [first]
+    await cluster.restore(snapshot, [toolchain.path("restore-snapshot")], new_cluster_id=True)
+
+    async def gives_the_step(proxy, member, why):
+        step = f"restart the proxy with --cluster-id={(await member.status()).header.cluster_id:x}"
+        await eventually(lambda: step in proxy.logs())
+        printed = await printed_status(proxy)
+        assert step in printed
+        assert why in printed
+
+    await gives_the_step(running, first, "30 s of silence")
+    for proxy in (running, restarted):
+        assert (await (await connect(proxy)).kv("key", timeout=45)).value == b"saved"
+    await assert_compacted(watch)
+    await gives_the_step(refusing, empty.members[0], "it is empty")
 
 
 async def test_forced_member_is_not_mixed_with_old_members_that_are_up(cluster, make_proxy, connect):

@@ -122,6 +122,8 @@ class Member:
     on_probation: bool = False
     """It had diverged on an earlier connection, and counts as diverged until its reads have long agreed."""
     stalled: bool = False
+    lagging: bool = False
+    """Its reads have stalled although it answers and has a leader, as with a disk that cannot keep up."""
     contradicted_at: float = NEVER
     """When a call last found it other than we thought. It gets no call until both probes are back."""
     challenged_at: float = NEVER
@@ -142,6 +144,8 @@ class Member:
     state: State = State.PROBING
     serving_at: float = NEVER
     """The last moment at which it was serving."""
+    served_epoch: int | None = None
+    """The number of the epoch at that moment."""
     overdue_seconds: float = OVERDUE_SECONDS
     ejected_at: float | None = None
     """Since when it has been given up on: streams move off it, and its open attempts count as stuck."""

@@ -7,7 +7,7 @@ Real calls decide how long is too long, and an overdue one makes the probes come
 from collections.abc import Sequence
 from typing import Final
 
-from etcd_retry_proxy._core.cluster.member import NEVER, OVERDUE_SECONDS, Member, Probe
+from etcd_retry_proxy._core.cluster.member import NEVER, OVERDUE_SECONDS, STALL_SECONDS, Member, Probe
 
 _LATE_SECONDS: Final = 0.15
 """A quicker read is never late, however quick the others are: distance alone must not make a member slow."""
@@ -49,6 +49,12 @@ def is_late(member: Member, sent_at: float, serving: Sequence[Member], now: floa
         if seconds >= _LATE_RATIO * max(longest, other.waited(Probe.READ, now)):
             return True
     return False
+
+
+def lags(member: Member, now: float) -> bool:
+    """Whether it has gone on answering Status through a stalled read, which a frozen member does not."""
+    waited = member.waited(Probe.READ, now)
+    return waited >= STALL_SECONDS and 2 * (member.status_probes.longest(now - waited) or 0) < waited
 
 
 def slows_writes(leader: Member, serving: Sequence[Member], now: float) -> bool:

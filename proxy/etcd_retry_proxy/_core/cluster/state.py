@@ -37,7 +37,8 @@ _SLOW_LEADER_SECONDS: Final = 5.0
 _AFTER_BIG_REPLY_SECONDS: Final = 2.0
 
 _USABLE: Final = (State.SERVING, State.SLOW)
-_UNFIT: Final = (State.STALLED, State.LEARNER, State.FOREIGN, State.SPLIT, State.DIVERGED)
+_OTHER_HISTORY: Final = (State.FOREIGN, State.SPLIT, State.DIVERGED)
+_UNFIT: Final = (State.STALLED, State.LEARNER, *_OTHER_HISTORY)
 
 
 class Cluster:
@@ -135,7 +136,9 @@ class Cluster:
         if report.applied_index is not None:
             member.raft_lag = max(member.index_to_reach - report.applied_index, 0)
         if report.leader_id == 0:
-            member.passing_since = None
+            member.passing_since, member.lagging = None, False
+        elif member.stalled and slowness.lags(member, now):
+            member.lagging = True
         self._bear_witness(member, Probe.STATUS, sent_at, now)
 
     def listed(self, member: Member, roster: Roster | None) -> None:
@@ -152,8 +155,9 @@ class Cluster:
         if member.passing_since is None or not quick:
             member.passing_since = now
         if member.stalled and (quick or not self.serving):
-            member.stalled = False
-            self.endpoints[member.endpoint].slow.warn(now)
+            penalty = self.endpoints[member.endpoint].slow
+            (penalty.impose if member.lagging else penalty.warn)(now)
+            member.stalled = member.lagging = False
         if member.steady(now):
             self._bear_witness(member, Probe.READ, sent_at, now)
 
@@ -178,8 +182,11 @@ class Cluster:
     # Calls
 
     def saw_revision(self, member: Member, revision: int) -> None:
-        # A late reply from a member that was ejected may belong to the history before a restore.
-        if revision > self.revision and member.ejected_at is None:
+        if revision <= self.revision:
+            return
+        # An ejected member still acknowledges its open writes, but they may be from before a restore.
+        ours = member.served_epoch == self.epoch.number and member.state not in _OTHER_HISTORY
+        if ours or member.ejected_at is None:
             self.revision, self._revision_shown_by = revision, member
 
     def saw_term(self, term: int, now: float) -> None:
@@ -247,7 +254,7 @@ class Cluster:
         self._judge_speed(members, now)
         serving = self.serving = [member for member in members if member.state in _USABLE]
         for member in serving:
-            member.serving_at, member.ejected_at = now, None
+            member.serving_at, member.served_epoch, member.ejected_at = now, self.epoch.number, None
             self.saw_revision(member, member.read_revision)
             self.quorum_at = max(self.quorum_at, member.read_sent_at)
         self._find_leader(now)

@@ -8,7 +8,7 @@ WINDOW_SECONDS: Final = 5.0
 # One long pause is no pattern, so it counts no more than a short one.
 _LONGEST_COUNTED_SECONDS: Final = 0.35
 _PERSISTENT_TOTAL_SECONDS: Final = 1.4
-_PERSISTENT_SPAN_SECONDS: Final = 2.5
+_PERSISTENT_SPAN_SECONDS: Final = 2.0
 _MEDIAN_OF: Final = 100
 
 

@@ -1,0 +1,81 @@
+"""Delays that are no single member's fault move nothing, and hardly a read is hedged."""
+
+import asyncio
+import contextlib
+import re
+
+import pytest
+
+from tests.etcd.gray.traffic import Traffic
+from tests.support import run
+from tools import toolchain
+
+SECONDS = 6
+"""Twice as long as it takes to call a member slow."""
+
+
+async def full_load(cluster, proxy, client, relay):
+    flags = [f"-target={proxy.url.removeprefix('http://')}", f"-duration={SECONDS}s", "-concurrency=64"]
+    await run(toolchain.path("loadgen"), flags[0], "-load=seed")
+    await asyncio.gather(
+        *(run(toolchain.path("loadgen"), *flags, f"-load={load}") for load in ("read", "write"))
+    )
+
+
+async def slow_disks(cluster, proxy, client, relay):
+    with contextlib.ExitStack() as faults:
+        for member in cluster.members:
+            faults.enter_context(member.slow_disk())
+        await asyncio.sleep(SECONDS)
+
+
+async def starved_members(cluster, proxy, client, relay):
+    with contextlib.ExitStack() as faults:
+        for member in cluster.members:
+            faults.enter_context(member.starved())
+        await asyncio.sleep(SECONDS)
+
+
+async def starved_proxy(cluster, proxy, client, relay):
+    with proxy.process.starved():
+        await asyncio.sleep(SECONDS)
+
+
+async def large_lists(cluster, proxy, client, relay):
+    for number in range(100):
+        await client.put(f"/large/{number}", bytes(1 << 20))
+
+    async def keep_listing():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SECONDS):
+                while True:
+                    assert (await client.get("/large/", prefix=True)).count == 100
+
+    await asyncio.gather(keep_listing(), keep_listing())
+
+
+async def distances(cluster, proxy, client, relay):
+    for url, seconds in zip(cluster.urls, (0.04, 0.02, 0.001), strict=True):
+        relay.add_distance(seconds, url)
+    await asyncio.sleep(SECONDS)
+
+
+@pytest.mark.parametrize(
+    "trouble", [full_load, slow_disks, starved_members, starved_proxy, large_lists, distances]
+)
+async def test_nothing_moves(make_cluster, make_relay, make_proxy, connect, prefix, trouble):
+    cluster = await make_cluster(slowable_disks=trouble is slow_disks, flags=["--election-timeout=2000"])
+    relay = await make_relay(cluster)
+    proxy = await make_proxy(relay if trouble is distances else cluster)
+    before = len(proxy.logs())
+    async with Traffic(await connect(proxy), prefix, rate=50) as traffic:
+        await traffic.goes_on()
+        await trouble(cluster, proxy, await connect(proxy), relay)
+        await traffic.goes_on()
+
+    assert traffic.errors == []
+    assert set(re.findall(r" state=(\w+)", proxy.logs()[before:])) <= {"serving"}
+    assert await proxy.metric("stream_resumes_total") == 0
+    assert await proxy.metric("hedges_total") < 0.01 * await proxy.metric("calls_total", method="KV/Range")
+    if trouble is not slow_disks:
+        assert "leader is slow" not in proxy.logs()
