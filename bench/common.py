@@ -5,7 +5,8 @@ import contextlib
 import json
 import os
 import re
-import sys
+import shutil
+import socket
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +15,15 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import psutil
 
+from bench import envoy
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import Process
 from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import run
 from tools import toolchain
+
+PEERS = ("grpc-proxy", "envoy")
+OURS = {"proxy": (), "exactly-once": ("--exactly-once",), "grpcio": ("--transport=grpcio",)}
 
 
 class Front(NamedTuple):
@@ -39,45 +44,50 @@ class Front(NamedTuple):
         return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1]) * 1024 / 1e6
 
 
+def installed(names):
+    """Envoy takes part only where it is on PATH."""
+    return [name for name in names if name != "envoy" or shutil.which("envoy")]
+
+
 @contextlib.asynccontextmanager
-async def front(name, cluster):
-    """`direct`, `grpc-proxy`, `bare relay`, `proxy` or `exactly-once`, before a cluster."""
+async def front(name, cluster, *, urls=None, identity=None, source=None):
+    """`direct`, one of `PEERS` or one of `OURS`, before a cluster. All but `direct` listen in plaintext.
+
+    `urls` replaces the members' own, in their order. `identity` is the client certificate to show etcd.
+    `source` is a folder with another version of the package `etcd_retry_proxy`, to run in place of this one.
+    """
+    urls = urls or cluster.urls
     if name == "direct":
-        yield Front(cluster.endpoints)
-    elif name in ("proxy", "exactly-once"):
-        async with Proxy(cluster.endpoints, *["--exactly-once"] * (name != "proxy")) as proxy:
+        yield Front(",".join(urls))
+    elif name in OURS:
+        tls = [*identity.client_flags, "--allow-unauthenticated-clients"] if identity else []
+        async with Proxy(urls, *OURS[name], *tls, env=source and {"PYTHONPATH": str(source)}) as proxy:
             yield Front(proxy.url, proxy.process.pid)
     else:
         port = free_port()
-        listen = f"{HOST}:{port}"
-        if name == "grpc-proxy":
-            command = [toolchain.path("etcd"), "grpc-proxy", "start", f"--endpoints={cluster.endpoints}"]
-            command += [
-                f"--listen-addr={listen}",
-                f"--advertise-client-url={listen}",
-                f"--data-dir={cluster.folder}",
-            ]
+        if name == "envoy":
+            health_ports = [member.port for member in cluster.members[: len(urls)]]
+            command = envoy.command(port, urls, health_ports, identity, cluster.folder / f"{port}.json")
         else:
-            command = [
-                sys.executable,
-                Path(__file__).with_name("bare_relay.py"),
-                listen,
-                authority(cluster.urls[0]),
-            ]
+            command = [toolchain.path("etcd"), "grpc-proxy", "start", f"--endpoints={','.join(urls)}"]
+            command += [f"--listen-addr={HOST}:{port}", f"--advertise-client-url={HOST}:{port}"]
+            command += [f"--data-dir={cluster.folder}", *(identity.client_flags if identity else ())]
         process = Process(command, cluster.folder / f"{name}.log")
 
         async def listens():
-            return any(c.laddr.port == port for c in psutil.Process(process.pid).net_connections())
+            with contextlib.suppress(OSError), socket.create_connection((HOST, port)):
+                return True
+            return False
 
         try:
             await process.wait_until(listens, f"{name} listens", 30)
-            yield Front(f"http://{listen}", process.pid)
+            yield Front(f"http://{HOST}:{port}", process.pid)
         finally:
             await process.kill()
 
 
 def authority(url):
-    return url.split(",")[0].removeprefix("http://")
+    return re.sub("^https?://", "", url.split(",")[0])
 
 
 def loadgen_command(url, load, **flags):
@@ -103,6 +113,12 @@ async def holding(url, connections, watches):
         yield
     finally:
         await holder.communicate(b"")
+
+
+def target(value, goal, *, at_most=False):
+    """A figure beside its target, for a table."""
+    met = value <= goal if at_most else value >= goal
+    return f"{value:.2f}" if met else f"**{value:.2f}, missed**"
 
 
 def print_table(title, header, rows):

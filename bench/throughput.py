@@ -1,88 +1,223 @@
-"""Rate, latency, CPU and memory on a healthy cluster, beside the peers. Rounds are interleaved."""
+"""Rate, latency and CPU on a healthy cluster, beside the peers. Rounds are interleaved."""
 
 import asyncio
 import contextlib
+import tempfile
 from collections import defaultdict
+from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import click
 
-from bench.common import front, loadgen, print_table
+from bench.common import OURS, PEERS, front, holding, installed, loadgen, print_table, target
 from etcd_retry_proxy._lab.cluster import Cluster
+from tests.support import STEADY_LEADER, Authority
 from tools import toolchain
 
-FRONTS = ("direct", "grpc-proxy", "bare relay", "proxy", "exactly-once")
+
+class Load(NamedTuple):
+    title: str
+    flags: dict
+    targets: tuple = ()
+    """The least share of the faster peer's rate, by default and with --exactly-once."""
+    mtls: bool = False
+
+
+_READS, _WRITES = {"load": "read", "concurrency": 64}, {"load": "write", "concurrency": 64}
+_WATCHED = _WRITES | {"watched": True}
 LOADS = {
-    "serial read": {"load": "read"},
-    "serial write": {"load": "write"},
-    "64 reads": {"load": "read", "concurrency": 64},
-    "64 writes": {"load": "write", "concurrency": 64},
-    "64 watched writes": {"load": "write", "concurrency": 64, "watched": True},
-    "2 MB list": {"load": "list"},
-    "watch delivery": {"load": "watch"},
+    "read": Load("Serial read", {"load": "read"}, (1, 1)),
+    "write": Load("Serial write", {"load": "write"}, (1, 1)),
+    "reads": Load("64 reads", _READS, (1.2, 1)),
+    "writes": Load("64 writes", _WRITES, (1.2, 1)),
+    "watched": Load("64 watched writes", _WATCHED, (1.2, 1)),
+    "list": Load("2 MB list", {"load": "list"}, (0.95, 0.95)),
+    "events": Load("Events to 16 watches", {"load": "watch"}),
+    "mtls-reads": Load("64 reads, mTLS to etcd", _READS, mtls=True),
+    "mtls-watched": Load("64 watched writes, mTLS to etcd", _WATCHED, mtls=True),
 }
+MODES = ("proxy", "exactly-once")
+# Connections and quiet watches: what one kube-apiserver keeps open, and ten times that.
+CROWDS = {"usual": (70, 200), "tenfold": (700, 2000)}
+_WARM_UP_SECONDS = 0.15
 
 
-async def measure(names, loads, rounds, seconds):
+async def interleave(fronts, flags, rounds, seconds, tls=None):
+    """For each front, the figures of each round. `tls` is what a client of etcd itself needs."""
+
+    async def once(name, duration):
+        each = fronts[name]
+        cpu = each.cpu_seconds()
+        figures = await loadgen(
+            each.url, **flags, **(tls or {}) if name == "direct" else {}, duration=duration
+        )
+        assert not figures["errors"], (name, flags, figures)
+        return figures | {"cpu": (each.cpu_seconds() - cpu) / figures["calls"]}
+
+    for name in fronts:
+        await once(name, f"{_WARM_UP_SECONDS}s")
+    runs = defaultdict(list)
+    for round_ in range(rounds):
+        # Back and forth, so that none always inherits the same neighbour's wake.
+        for name in list(fronts)[:: -1 if round_ % 2 else 1]:
+            runs[name].append(await once(name, f"{seconds}s"))
+    return runs
+
+
+@contextlib.asynccontextmanager
+async def seeded_cluster(mtls=False):
+    """Three members, of which the first leads, and the identity and loadgen flags that reach them."""
+    with tempfile.TemporaryDirectory() as folder:
+        authority = Authority(folder)
+        # grpc-proxy refuses a certificate that has a common name.
+        identity = authority.issue("") if mtls else None
+        tls = {"cacert": identity.ca, "cert": identity.cert, "key": identity.key} if mtls else {}
+        options = {"tls": authority.cluster_tls()} if mtls else {}
+        async with Cluster(toolchain.path("etcd"), flags=STEADY_LEADER, **options) as cluster:
+            await cluster.move_leader(cluster.members[0])
+            await loadgen(cluster.urls[0], "seed", **tls)
+            yield cluster, identity, tls
+
+
+async def measure(names, loads, baseline, peers_on_leader, **timing):
+    results, crowded = {}, {}
+    for mtls in (False, True):
+        chosen = [LOADS[key] for key in loads if key in LOADS and LOADS[key].mtls == mtls]
+        crowds = "crowd" in loads and not mtls
+        if not (chosen or crowds):
+            continue
+        async with seeded_cluster(mtls) as (cluster, identity, tls):
+            async with contextlib.AsyncExitStack() as stack:
+                fronts = {}
+                for name in names if chosen else ():
+                    urls = cluster.urls[:1] if peers_on_leader and name in PEERS else None
+                    starting = front(name, cluster, urls=urls, identity=identity)
+                    fronts[name] = await stack.enter_async_context(starting)
+                    if baseline and name in MODES:
+                        starting = front(name, cluster, identity=identity, source=baseline)
+                        fronts[f"baseline {name}"] = await stack.enter_async_context(starting)
+                for load in chosen:
+                    click.echo(load.title, err=True)
+                    results[load.title] = load, await interleave(fronts, load.flags, **timing, tls=tls)
+            if crowds:
+                crowded = await measure_crowds(cluster, timing)
+    return results, crowded
+
+
+async def measure_crowds(cluster, timing):
     async with contextlib.AsyncExitStack() as stack:
-        cluster = await stack.enter_async_context(Cluster(toolchain.path("etcd")))
-        # The direct client and the bare relay know only the first member.
-        await cluster.move_leader(cluster.members[0])
-        await loadgen(cluster.urls[0], "seed")
-        fronts = {name: await stack.enter_async_context(front(name, cluster)) for name in names}
-        runs = defaultdict(list)
-        for load in loads:
-            for round_ in range(rounds):
-                # Back and forth, so that none always inherits the same neighbour's wake.
-                for name, each in list(fronts.items())[:: -1 if round_ % 2 else 1]:
-                    cpu = each.cpu_seconds()
-                    figures = await loadgen(each.url, **LOADS[load], duration=f"{seconds}s")
-                    assert not figures["errors"], (name, load, figures)
-                    figures["cpu"] = (each.cpu_seconds() - cpu) / figures["calls"]
-                    runs[load, name].append(figures | {"megabytes": each.megabytes()})
-        return runs
+        fronts = {}
+        for name, size in CROWDS.items():
+            fronts[name] = await stack.enter_async_context(front("proxy", cluster))
+            await stack.enter_async_context(holding(fronts[name].url, *size))
+        return {
+            LOADS[key].title: await interleave(fronts, LOADS[key].flags, **timing)
+            for key in ("reads", "watched")
+        }
 
 
-def report(runs):
-    def ratio(load, name, base):
-        pairs = zip(runs[load, name], runs.get((load, base), ()), strict=False)
-        ratios = [ours["rate"] / theirs["rate"] for ours, theirs in pairs]
-        return f"{median(ratios):.2f}" if ratios and name != base else ""
+def middle(figures, key):
+    return median(each[key] for each in figures)
 
+
+def ratio(ours, theirs, key):
+    """The median of the rounds' own ratios, which a slow minute of the machine leaves alone."""
+    return median(a[key] / b[key] for a, b in zip(ours, theirs, strict=True))
+
+
+def print_figures(results):
+    names = list(next(iter(results.values()))[1])
+
+    def table(title, cell, columns):
+        rows = [[load, *(cell(runs[name]) for name in columns)] for load, (_, runs) in results.items()]
+        print_table(title, ["Load", *columns], rows)
+
+    table("Calls a second", lambda figures: f"{middle(figures, 'rate'):,.0f}", names)
+    table(
+        "Latency in ms, p50 / p99",
+        lambda figures: f"{middle(figures, 'p50') * 1e3:.2f} / {middle(figures, 'p99') * 1e3:.1f}",
+        names,
+    )
+    between = [name for name in names if name != "direct"]
+    table("CPU for one call, in µs", lambda figures: f"{middle(figures, 'cpu') * 1e6:,.0f}", between)
+
+
+def print_ratios(results):
+    names = list(next(iter(results.values()))[1])
+    peers = [name for name in names if name in PEERS]
+    ours = [name for name in names if name not in ("direct", *PEERS)]
     rows = []
-    for (load, name), figures in list(runs.items()):
-        rate, p50, p99, cpu, size = (
-            median(f[k] for f in figures) for k in ("rate", "p50", "p99", "cpu", "megabytes")
-        )
-        ours = name in ("proxy", "exactly-once")
-        bases = ("bare relay", "grpc-proxy", "proxy")
-        costs = [f"{cpu * 1e6:.0f}", f"{size:.0f}"] if size else ["", ""]
-        rows.append(
-            [load, name, f"{rate:.0f}", f"{p50 * 1e3:.2f}", f"{p99 * 1e3:.2f}", *costs]
-            + [ratio(load, name, base) if ours or base == "grpc-proxy" else "" for base in bases]
-        )
-    header = [
-        "Load",
-        "Through",
-        "Calls/s",
-        "p50 ms",
-        "p99 ms",
-        "CPU µs/call",
-        "MB",
-        "÷ relay",
-        "÷ grpc-proxy",
-        "÷ proxy",
-    ]
-    print_table("A healthy cluster (medians of the rounds)", header, rows)
+    for title, (load, runs) in results.items() if peers else ():
+        peer = max(peers, key=lambda name, runs=runs: middle(runs[name], "rate"))
+        goals = dict(zip(MODES, load.targets, strict=False))
+        shares = {name: ratio(runs[name], runs[peer], "rate") for name in ours}
+        cells = [target(share, goals.get(name, 0)) for name, share in shares.items()]
+        rows.append([title, peer, *cells, " / ".join(f"{goal:.2f}" for goal in load.targets)])
+    if rows:
+        header = ["Load", "Faster peer", *ours, "Target, proxy / exactly-once"]
+        print_table("Rate as a multiple of the faster peer's", header, rows)
+
+
+def print_costs(results, crowded):
+    rows = []
+    _, reads = results.get(LOADS["reads"].title, (None, {}))
+    if {"proxy", "grpc-proxy"} <= set(reads):
+        share = ratio(reads["proxy"], reads["grpc-proxy"], "cpu")
+        rows.append(["64 reads, against grpc-proxy", target(share, 0.5, at_most=True), "0.50"])
+    sizes = "{:,} connections and {:,} watches open, against {} and {}".format(
+        *CROWDS["tenfold"], *CROWDS["usual"]
+    )
+    for title, runs in crowded.items():
+        share = ratio(runs["tenfold"], runs["usual"], "cpu")
+        rows.append([f"{title} with {sizes}", target(share, 1.3, at_most=True), "1.30"])
+    if rows:
+        print_table("The proxy's CPU for one call, as a ratio", ["Comparison", "Ratio", "At most"], rows)
+
+
+def _package_folder(ctx, param, folder):
+    if folder is None:
+        return None
+    for candidate in (folder / "proxy", folder):
+        if (candidate / "etcd_retry_proxy").is_dir():
+            return candidate
+    raise click.BadParameter(f"{str(folder)!r} has neither proxy/etcd_retry_proxy nor etcd_retry_proxy")
 
 
 @click.command(help=__doc__)
-@click.option("--through", "names", type=click.Choice(FRONTS), multiple=True, default=FRONTS)
-@click.option("--load", "loads", type=click.Choice(list(LOADS)), multiple=True, default=list(LOADS))
-@click.option("--rounds", default=15)
-@click.option("--seconds", default=0.5)
-def main(**options):
-    report(asyncio.run(measure(**options)))
+@click.option(
+    "--through",
+    "names",
+    type=click.Choice(installed(["direct", *PEERS, *OURS])),
+    multiple=True,
+    default=installed(["direct", *PEERS, *MODES]),
+    help="Repeatable. By default all but grpcio, which is the proxy with --transport grpcio.",
+)
+@click.option(
+    "--load",
+    "loads",
+    type=click.Choice([*LOADS, "crowd"]),
+    multiple=True,
+    default=[*LOADS, "crowd"],
+    help="Repeatable. crowd is the cost of a call at ten times the usual connections and watches.",
+)
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    callback=_package_folder,
+    help="Also run the proxy of this other checkout, in each chosen mode.",
+)
+@click.option("--peers-on-leader", is_flag=True, help="Give the peers only the leader: their best case.")
+@click.option("--rounds", type=click.IntRange(1), help="[default: 9]")
+@click.option("--seconds", type=click.FloatRange(0.05), help="The length of a round.  [default: 0.5]")
+@click.option("--short", is_flag=True, help="Three rounds of 0.25 s.")
+def main(short, rounds, seconds, **options):
+    timing = {"rounds": rounds or (3 if short else 9), "seconds": seconds or (0.25 if short else 0.5)}
+    results, crowded = asyncio.run(measure(**options, **timing))
+    if results:
+        print_figures(results)
+        print_ratios(results)
+    print_costs(results, crowded)
 
 
 if __name__ == "__main__":

@@ -106,6 +106,8 @@ class Authority:
 
 
 def _name(common_name):
+    if not common_name:
+        return x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, "test")])
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 

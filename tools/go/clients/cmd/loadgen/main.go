@@ -5,6 +5,8 @@ package main
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"flag"
 	"fmt"
@@ -19,6 +21,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 )
@@ -40,6 +43,9 @@ var (
 	checkHealth = flag.Bool("health", false, "also read four times a second, as kube-apiserver's health check does")
 	watched     = flag.Bool("watched", false, "also watch the writes; the run ends with the last event")
 	valueBytes  = flag.Int("value-bytes", 1000, "the size of the values read and written")
+	caFile      = flag.String("cacert", "", "use TLS, and verify the server with this CA")
+	certFile    = flag.String("cert", "", "the client certificate, with -cacert")
+	keyFile     = flag.String("key", "", "the key of -cert")
 	value       []byte
 	begun       time.Time
 	ctx         = context.Background()
@@ -99,8 +105,18 @@ func expect(true_ bool, what string) {
 	}
 }
 
+func security() credentials.TransportCredentials {
+	if *caFile == "" {
+		return insecure.NewCredentials()
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(must(os.ReadFile(*caFile)))
+	identity := must(tls.LoadX509KeyPair(*certFile, *keyFile))
+	return credentials.NewTLS(&tls.Config{RootCAs: roots, Certificates: []tls.Certificate{identity}})
+}
+
 func dial() *grpc.ClientConn {
-	return must(grpc.NewClient(*target, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+	return must(grpc.NewClient(*target, grpc.WithTransportCredentials(security()), grpc.WithNoProxy(),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(1<<30))))
 }
 
