@@ -22,6 +22,7 @@ from tools import toolchain
 
 MANIFEST = "/etc/kubernetes/manifests/kube-apiserver.yaml"
 PATCHES = "/etc/kubernetes/patches"
+PKI = "/etc/kubernetes/pki"
 CONFIG = "/etc/kubernetes/kubeadm.yaml"
 SIDECAR = "etcd-retry-proxy"
 
@@ -38,6 +39,8 @@ _KUBELET = {
     "featureGates": {"KubeletInUserNamespace": True},
     "localStorageCapacityIsolation": False,
     "makeIPTablesUtilChains": False,
+    # kubeadm waits for the static pods to appear in the API, which can take one such period.
+    "syncFrequency": "5s",
     # An image that is collected could never be pulled again.
     "imageGCHighThresholdPercent": 100,
     "evictionHard": {"memory.available": "0%"},
@@ -186,9 +189,15 @@ class Machine:
         name = name or f"kube-apiserver-{self.name}"
         return json.loads(await self.kubectl("get", "pod", name, "-n", namespace, "-o", "json"))
 
-    async def sidecar(self):
-        """The sidecar's status, as the kubelet reports it."""
-        return (await self.pod())["status"]["initContainerStatuses"][0]
+    async def reports_sidecar(self, **expected):
+        """Waits until the kubelet has told the API that the sidecar's status has these fields."""
+
+        async def reported():
+            status = (await self.pod())["status"]["initContainerStatuses"][0]
+            assert {field: status[field] for field in expected} == expected
+            return True
+
+        await eventually(reported, 90, interval=1, ignoring=[KeyError])
 
     async def metric(self, name, **labels):
         return (await sidecar_metrics(self.address)).sum(f"etcd_retry_proxy_{name}", **labels)

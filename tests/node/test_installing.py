@@ -6,7 +6,7 @@ import stat
 import yaml
 
 from tests.node import guide, images
-from tests.node.machine import CONFIG, MANIFEST, PATCHES, SIDECAR, address_of
+from tests.node.machine import CONFIG, MANIFEST, PATCHES, PKI, SIDECAR, address_of
 from tests.support.running import eventually
 
 SOCKET = "--etcd-servers=unix:///run/etcd-retry-proxy/etcd.sock\n"
@@ -26,6 +26,23 @@ async def assert_the_check_fails(node):
     assert check.returncode == 1
     assert "no proxy's status" in check.stdout
     assert "FAILED" in check.stderr
+
+
+async def assert_mistakes_are_named(node):
+    write = 'kubeadm-patches --image "$IMAGE"'
+    check = f"check --cert {PKI}/apiserver-etcd-client.crt --key {PKI}/apiserver-etcd-client.key"
+    for mistake, words in (
+        (f"{write} --endpoints http://{node.address}:2379", "would not start"),
+        (f"{write} --metrics-listen 0.0.0.0:6443", "needed by both"),
+        (f"{check} --cacert {PKI}/ca.crt --endpoints https://127.0.0.1:2379", "--cacert"),
+        (f"{check} --cacert {PKI}/etcd/ca.crt --endpoints https://{node.address}:2380", "peer"),
+    ):
+        done = await guide.follow(node, f"etcd-retry-proxy {mistake}", check=False)
+        said = [line for line in (done.stdout + done.stderr).splitlines() if not line.startswith("ok")]
+        print(mistake, *said, sep="\n  ")
+        assert done.returncode == 1
+        assert any(words in line for line in said)
+    assert not node.file(PATCHES).exists()
 
 
 async def assert_goes_direct(node, load):
@@ -65,6 +82,7 @@ async def test_one_folder_written_before_init_serves_the_first_node_and_one_that
 async def test_the_sidecar_is_added_to_a_running_node_and_removed_again(stock_node, users):
     node = stock_node
     stock = node.file(MANIFEST).read_text()
+    await assert_mistakes_are_named(node)
 
     async with await users(node) as load:
         await guide.follow(node, guide.WRITE_PATCHES)
@@ -118,12 +136,12 @@ async def test_the_released_sidecar_is_upgraded(stock_node, users):
     async with await users(node) as load:
         await guide.follow(node, write, guide.APPLY, image=released)
         await assert_writes_pass_the_sidecar(node, load)
-        assert (await node.sidecar())["image"] == released.name
+        await node.reports_sidecar(image=released.name)
 
         await guide.follow(node, guide.WRITE_PATCHES, guide.APPLY, guide.CHECK)
         await assert_writes_pass_the_sidecar(node, load)
 
-    assert (await node.sidecar())["image"] == images.proxy().name
+    await node.reports_sidecar(image=images.proxy().name)
 
 
 async def test_kubeadm_upgrade_apply_keeps_the_sidecar(make_node, users):

@@ -4,10 +4,8 @@ import yaml
 from cryptography import x509
 
 from tests.node import guide, images
-from tests.node.machine import CONFIG, SIDECAR, Api, sidecar_metrics
+from tests.node.machine import CONFIG, PKI, SIDECAR, Api, sidecar_metrics
 from tests.support.running import eventually
-
-PKI = "/etc/kubernetes/pki"
 
 
 async def test_the_kubelet_replaces_a_killed_and_a_frozen_sidecar_under_a_living_apiserver(
@@ -27,15 +25,18 @@ async def test_the_kubelet_replaces_a_killed_and_a_frozen_sidecar_under_a_living
 
     assert node.pids("kube-apiserver") == apiserver
     assert await api.relists() == relists
-    assert (await node.sidecar())["restartCount"] == 2
+    await node.reports_sidecar(restartCount=2)
 
 
-async def test_renewed_certificates_reach_the_sidecar_with_no_restart_and_no_error(patched_node, users):
+async def test_the_sidecar_takes_a_renewed_certificate_and_keeps_it_over_a_bad_one(patched_node, users):
     node = patched_node
     sidecar = node.pids(SIDECAR)
 
     async def expiry():
         return await node.metric("certificate_expiry_timestamp_seconds", role="cert")
+
+    async def refused():
+        return "where the old one works" in (await guide.follow(node, guide.STATUS)).stdout
 
     async with await users(node) as load:
         old = await expiry()
@@ -48,10 +49,16 @@ async def test_renewed_certificates_reach_the_sidecar_with_no_restart_and_no_err
             return await expiry() == new
 
         await eventually(loaded, 60)
+
+        # A pair from another of kubeadm's authorities, which etcd refuses.
+        for part in ("crt", "key"):
+            await node.sh(f"cat {PKI}/front-proxy-client.{part} > {PKI}/apiserver-etcd-client.{part}")
+        await eventually(refused, 60)
+        assert (await guide.follow(node, guide.CHECK, check=False)).returncode == 1
         await load.progress()
     assert not load.report.errors, load.report
 
-    # kubeadm asks for a restart of etcd, after which both sides shake hands with their new certificates.
+    # kubeadm asks for a restart of etcd. The sidecar must then reconnect with its last good certificate.
     async with await users(node) as load:
         [etcd] = node.pids("etcd")
         await node.sh(f"kill {etcd}")
