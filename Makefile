@@ -32,7 +32,8 @@ dist: .venv/.dev
 	$(BIN)/python -m tools.dist $(if $(UPGRADE),--upgrade)
 
 bench: tools
-	set -e; for name in throughput footprint overload apiserver_faults cold_start watch_recovery; do \
+	set -e; for name in throughput call_cost footprint overload cold_start watch_streams watch_recovery \
+			reaction apiserver_faults; do \
 		$(BIN)/python -m bench.$$name; \
 	done
 
@@ -56,8 +57,9 @@ lint: .venv/.dev
 tools: .venv/.dev
 	$(BIN)/python -m tools.toolchain
 
+# conda-forge's etcd, which the command would fetch by itself, is the old 3.4.
 demo: .venv/.demo
-	$(BIN)/etcd-retry-proxy demo
+	etcd=$$($(BIN)/python -m tools.toolchain etcd) && $(BIN)/etcd-retry-proxy demo --etcd "$$etcd"
 
 protos: .venv/.dev
 	$(PROTOC) --python_out=proxy --pyi_out=proxy

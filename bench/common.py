@@ -31,6 +31,7 @@ class Front(NamedTuple):
 
     url: str
     pid: int | None = None
+    proxy: Proxy | None = None
 
     def cpu_seconds(self):
         # The scheduler's own count, since the usual one moves in steps of 10 ms.
@@ -62,7 +63,7 @@ async def front(name, cluster, *, urls=None, identity=None, source=None):
     elif name in OURS:
         tls = [*identity.client_flags, "--allow-unauthenticated-clients"] if identity else []
         async with Proxy(urls, *OURS[name], *tls, env=source and {"PYTHONPATH": str(source)}) as proxy:
-            yield Front(proxy.url, proxy.process.pid)
+            yield Front(proxy.url, proxy.process.pid, proxy)
     else:
         port = free_port()
         if name == "envoy":

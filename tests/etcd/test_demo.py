@@ -34,19 +34,19 @@ def servers(demo):
     return [child for child in psutil.Process(demo.pid).children() if child.name() != "sh"]
 
 
-async def test_demo_shows_what_was_absorbed_stays_up_with_keep_and_cleans_up(start_demo, connect, tmp_path):
+async def test_demo_compares_both_sides_stays_up_with_keep_and_cleans_up(start_demo, connect, tmp_path):
     demo = start_demo("--keep")
-    await eventually(lambda: "# the leader" in demo.output() or not demo.running, timeout=90)
+    await eventually(lambda: "# the leader" in demo.output() or not demo.running, timeout=180)
     output = demo.output()
     assert demo.running, output
 
-    rows = re.findall(r"^Leader (\w+) +\d+ +(\d+) +(\d+) +(\d+) +(\d+) ", output, re.MULTILINE)
-    moved, killed = ([int(cell) for cell in row[1:]] for row in rows)
-    for calls, absorbed, _errors, wrong_answers in (moved, killed):
-        assert calls > absorbed, output
-        assert wrong_answers == 0, output
-    assert moved[2] == 0, f"moving the leader gave errors:\n{output}"
-    assert killed[1] > 0, f"nothing was absorbed:\n{output}"
+    side = r" +(\d+) +(\d+) +[\d.]+ s"
+    rows = [list(map(int, row)) for row in re.findall(rf"^Leader \D+\d+{side}{side}", output, re.MULTILINE)]
+    direct_calls, direct_errors, calls, errors = zip(*rows, strict=True)
+    assert min(*direct_calls, *calls) > 0, output
+    assert sum(direct_errors) > 0, output
+    assert errors == (0, 0, 0, 0), output
+    assert int(re.search(r"(\d+) calls succeeded because", output)[1]) > 0
 
     client = await connect(re.search(r"etcdctl --endpoints (\S+)", output)[1])
     await client.put("hello", "world")

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import secrets
 import time
 from collections import Counter
@@ -25,7 +26,7 @@ class KubernetesLoad(Users):
 
     A write that a retry applied twice shows as a false 409 or 404, a doubled append, or a second object:
     every other create uses `generateName`. Leaving lets the users finish, so etcd must be healthy by then.
-    `api` needs only `Apiserver.request`. `pause` is each user's rest between loops, in seconds.
+    `api` needs only `Apiserver.request`. `pause` is each user's mean rest between loops, in seconds.
     """
 
     def __init__(self, api, users=8, pause=0.05):
@@ -60,7 +61,7 @@ class KubernetesLoad(Users):
             if self._stopping:
                 return
             self._loops[user] += await self._loop(f"load-{self._run}-{user}-{turn}", generate_name=turn % 2)
-            await asyncio.sleep(self._pause)
+            await asyncio.sleep(random.uniform(0, 2 * self._pause))
 
     async def _loop(self, tag, generate_name):
         naming = {"generateName": f"{tag}-"} if generate_name else {"name": tag}

@@ -11,20 +11,17 @@ from rich.console import Console
 from rich.table import Table
 
 from etcd_retry_proxy._lab.cache import find_etcd
-from etcd_retry_proxy._lab.cluster import Cluster
-from etcd_retry_proxy._lab.faults import strike
-from etcd_retry_proxy._lab.load import Load
+from etcd_retry_proxy._lab.drill import Act, start_drill
 from etcd_retry_proxy._lab.process import LocalError
-from etcd_retry_proxy._lab.proxy import METRIC_PREFIX, Proxy
 from etcd_retry_proxy._lab.report import Report
-from etcd_retry_proxy._lab.scrape import Metrics
 
-# fault, times, what to say meanwhile, the row's name
-_ACTS = (
-    ("move", 8, "Moving the leader", "Leader moved"),
-    ("kill", 2, "Killing the leader", "Leader killed"),
-)
-_REST_SECONDS = 0.5
+# fault: times, the row's name
+_ACTS = {
+    "move": (6, "Leader moved"),
+    "kill": (2, "Leader killed"),
+    "freeze": (1, "Leader frozen"),
+    "partition": (1, "Leader cut off"),
+}
 
 
 @click.command("demo", short_help="Watch the proxy ride out faults on a local etcd.")
@@ -34,11 +31,17 @@ _REST_SECONDS = 0.5
     metavar="PATH",
     help="The etcd to run.  [default: etcd on PATH, or else conda-forge's build, fetched once]",
 )
-@click.option("--exactly-once", is_flag=True, help="Run the proxy with --exactly-once.")
+@click.option(
+    "--exactly-once/--no-exactly-once",
+    default=True,
+    show_default=True,
+    help="Whether the proxy runs with --exactly-once.",
+)
 @click.option("--keep", is_flag=True, help="Afterwards, keep the cluster and the proxy up until Ctrl-C.")
 def command(etcd: Path | None, exactly_once: bool, keep: bool) -> None:
-    """Start three etcd members and the proxy on loopback, move and kill leaders under a small load, and show
-    what the proxy absorbed. It touches no other cluster, and exits with 1 if any answer was wrong.
+    """Start three etcd members and the proxy on loopback, strike their leader, and show what clients see
+    directly and through the proxy. It touches no other cluster, and exits with 1 if the proxy gave a wrong
+    answer.
     """
     # Paths and etcd's messages are text, not markup, and a wrapped command could not be pasted.
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -51,7 +54,7 @@ def command(etcd: Path | None, exactly_once: bool, keep: bool) -> None:
     except asyncio.CancelledError:
         raise click.Abort from None
     if wrong_answers:
-        raise click.ClickException("\n  ".join(["the load got wrong answers:", *wrong_answers]))
+        raise click.ClickException("\n  ".join(["the proxy gave wrong answers:", *wrong_answers]))
 
 
 async def _demo(console: Console, etcd: Path, exactly_once: bool, keep: bool) -> list[str]:
@@ -59,13 +62,25 @@ async def _demo(console: Console, etcd: Path, exactly_once: bool, keep: bool) ->
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     flags = ["--exactly-once"] if exactly_once else []
-    async with Cluster(etcd) as cluster, Proxy(cluster.endpoints, *flags) as proxy:
+    async with start_drill(etcd, list(_ACTS), *flags) as drill:
+        cluster, proxy = drill.cluster, drill.proxy
         console.print(f"etcd {(await cluster.members[0].status()).version} is at {cluster.endpoints}")
-        console.print(f"The proxy is at {proxy.url}")
-        console.print("Eight clients create, update, get and delete through it, and never retry.\n")
-        reports = await _play(console, cluster, proxy)
-        _show_absorbed(console, await proxy.metrics())
-        _show_errors(console, reports, exactly_once)
+        console.print(" ".join([f"The proxy is at {proxy.url}", *(f"with {flag}" for flag in flags)]))
+        console.print("Eight clients use each. They create, update, get and delete, and never retry.\n")
+        acts = []
+        for kind, (times, name) in _ACTS.items():
+            with console.status(f"{name} ({len(acts) + 1} of {len(_ACTS)})"):
+                acts.append(await drill.play(kind, times=times))
+        console.print(_comparison(acts))
+        _show_errors(console, "Errors on the direct connections", [act.direct for act in acts])
+        _show_errors(console, "Errors through the proxy", [act.proxied for act in acts])
+        absorbed = await proxy.metric("absorbed_total")
+        console.print(f"\n{absorbed:.0f} calls succeeded because the proxy held them or sent them again.")
+        if not exactly_once and any(act.proxied.errors for act in acts):
+            console.print(
+                "A write in flight when the leader is lost may have applied, so the proxy does not guess.\n"
+                "With --exactly-once it finds out."
+            )
         if keep:
             console.print(
                 f"\nThe cluster stays up until Ctrl-C. Try:\n"
@@ -75,46 +90,27 @@ async def _demo(console: Console, etcd: Path, exactly_once: bool, keep: bool) ->
             )
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.Future()
-    return [wrong for report in reports for wrong in report.wrong_answers]
+    return [wrong for act in acts for wrong in act.proxied.wrong_answers]
 
 
-async def _play(console: Console, cluster: Cluster, proxy: Proxy) -> list[Report]:
-    table = Table("Fault", box=None, pad_edge=False)
-    for heading in ("Times", "Calls", "Absorbed", "Errors", "Wrong answers", "Slowest"):
-        table.add_column(heading, justify="right")
-    reports = []
-    for fault, times, doing, done in _ACTS:
-        absorbed_before = await proxy.metric("absorbed_total")
-        with console.status(doing) as status:
-            async with Load([proxy.url]) as load:
-                for turn in range(times):
-                    status.update(f"{doing} ({turn + 1} of {times})")
-                    await asyncio.sleep(_REST_SECONDS)
-                    await strike(cluster, fault)
-        report = load.report
-        absorbed = int(await proxy.metric("absorbed_total") - absorbed_before)
-        counts = (times, len(report.requests), absorbed, len(report.errors), len(report.wrong_answers))
-        table.add_row(done, *map(str, counts), f"{report.slowest:.2f} s")
-        reports.append(report)
-    console.print(table)
-    return reports
+def _comparison(acts: list[Act]) -> Table:
+    table = Table("\nFault", box=None, pad_edge=False)
+    table.add_column("\nTimes", justify="right")
+    for side in ("Direct", "Proxy"):
+        for heading in ("calls", "errors", "worst wait"):
+            table.add_column(f"{side}\n{heading}", justify="right")
+    for act in acts:
+        cells = (
+            cell
+            for report in (act.direct, act.proxied)
+            for cell in (str(len(report.requests)), str(len(report.errors)), f"{report.slowest:.2f} s")
+        )
+        table.add_row(_ACTS[act.kind][1], str(len(act.faults)), *cells)
+    return table
 
 
-def _show_absorbed(console: Console, metrics: Metrics) -> None:
-    console.print("\nAbsorbed calls succeeded because the proxy held them or sent them again:")
-    for sample in sorted(metrics.samples(f"{METRIC_PREFIX}absorbed_total"), key=lambda sample: -sample.value):
-        if sample.value:
-            console.print(f"{sample.value:5.0f}  {sample.labels['method']:<9} {sample.labels['reason']}")
-
-
-def _show_errors(console: Console, reports: list[Report], exactly_once: bool) -> None:
-    errors = [error for report in reports for error in report.errors]
-    if errors:
-        console.print("\nErrors that reached the clients:")
-        for (operation, text), count in Counter((e.operation, e.error) for e in errors).most_common():
-            console.print(f"{count:5}  {operation:<9} {text}")
-        if not exactly_once and all(error.is_write for error in errors):
-            console.print(
-                "A write in flight when the leader dies may have applied, so the proxy does not guess.\n"
-                "With --exactly-once it finds out."
-            )
+def _show_errors(console: Console, heading: str, reports: list[Report]) -> None:
+    errors = Counter(error.error for report in reports for error in report.errors)
+    console.print(f"\n{heading}:{'' if errors else ' none'}")
+    for text, count in errors.most_common():
+        console.print(f"{count:5}  {text}")

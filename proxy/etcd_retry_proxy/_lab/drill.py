@@ -63,17 +63,20 @@ class Drill:
         acts = []
         for done, kind in enumerate(kinds):
             begin(kind)
-            # New loads for each kind, so that a stall is counted against the fault that caused it.
-            async with self.staged(kind), self._loads(kind) as (direct, proxied):
-                until = time.monotonic() + (end - time.monotonic()) / (len(kinds) - done)
-                faults = [await self.strike(kind)]
-                while time.monotonic() < until:
-                    faults.append(await self.strike(kind))
-                await asyncio.sleep(_REST_SECONDS)
-            if kind == "learner":
-                faults = [Fault(kind, faults[0].member, faults[0].start, faults[-1].end)]
-            acts.append(Act(kind, faults, direct, proxied))
+            acts.append(await self.play(kind, seconds=(end - time.monotonic()) / (len(kinds) - done)))
         return acts
+
+    async def play(self, kind: str, *, times: int = 1, seconds: float = 0) -> Act:
+        """Strike at least this often and this long. The loads are new, so that no stall carries over."""
+        async with self.staged(kind), self._loads(kind) as (direct, proxied):
+            until = time.monotonic() + seconds
+            faults: list[Fault] = []
+            while len(faults) < times or time.monotonic() < until:
+                faults.append(await self.strike(kind))
+            await asyncio.sleep(_REST_SECONDS)
+        if kind == "learner":
+            faults = [Fault(kind, faults[0].member, faults[0].start, faults[-1].end)]
+        return Act(kind, faults, direct, proxied)
 
     @contextlib.asynccontextmanager
     async def _loads(self, kind: str) -> AsyncIterator[tuple[Report, Report]]:

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.etcd.gray.traffic import Traffic
 from tests.etcd.membership.looking import endpoints
 from tests.support import eventually, reaches
+from tests.support.traffic import Traffic
 
 PATIENCE = 8
 """Under the 20 s after which a probe gives up, and any other timer that would find the connection dead."""

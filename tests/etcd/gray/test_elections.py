@@ -2,8 +2,8 @@
 
 import time
 
-from tests.etcd.gray.traffic import Traffic
 from tests.support import exceeds, reaches
+from tests.support.traffic import Traffic
 
 
 async def test_creates_are_held_as_soon_as_a_cut_off_leader_is_in_doubt(

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from tests.etcd.gray.traffic import Traffic
 from tests.support import run
+from tests.support.traffic import Traffic
 from tools import toolchain
 
 SECONDS = 6

@@ -5,10 +5,10 @@ import re
 import pytest
 from grpc.aio import AioRpcError
 
-from tests.etcd.gray.traffic import Traffic
 from tests.etcd.membership.looking import endpoints, printed_status
 from tests.support import eventually, exceeds, reaches
 from tests.support.etcd import encode
+from tests.support.traffic import Traffic
 
 
 @pytest.fixture

@@ -7,10 +7,12 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import asyncio
+import json
 import shutil
 import tempfile
 import time
 from collections import Counter
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -31,10 +33,13 @@ def main(duration):
     """Exit with 1 at the first history that fails its check, or if a proxy's footprint grows."""
     toolchain.path("histories")
     folder = Path(tempfile.mkdtemp(prefix="etcd-retry-proxy-soak-"))
-    click.echo(f"If this fails, the last history and the logs stay in {folder}")
+    click.echo(f"If this fails, or --exactly-once leaves a call unknown, the evidence stays in {folder}")
     if problems := asyncio.run(_soak(duration, folder)):
         raise click.ClickException("\n  ".join(["the soak failed:", *problems]))
-    shutil.rmtree(folder)
+    if kept := sorted(folder.glob("unknown-*.json")):
+        click.echo(f"Rounds with an unknown outcome, and the logs, are in {folder}: {len(kept)}")
+    else:
+        shutil.rmtree(folder)
     click.echo("0 violations; memory, tasks and descriptors are flat")
 
 
@@ -64,8 +69,9 @@ async def _rounds(rig, seconds, file):
                 violations.append(f"{proxy.url} answered no call")
         if violations:
             return violations
-        await rig.cluster.compact()
         rounds += 1
+        _keep_unknown(file, rig.steady["exactly-once"], rounds)
+        await rig.cluster.compact()
         total = sum(outcomes.total() for outcomes in calls.values())
         line = f"round {rounds:3} {time.monotonic() - start:5.0f} s {total:8} calls"
         for mode, now in zip(
@@ -82,6 +88,18 @@ async def _rounds(rig, seconds, file):
                 f"{name} {mode}: " + ", ".join(f"{n} {outcome}" for outcome, n in calls[proxy].items())
             )
     return [f"{mode}: {grown}" for mode in MODES for grown in footprint.growth(samples[mode])]
+
+
+def _keep_unknown(file, proxy, round_):
+    """This proxy lives throughout and has receipts, so each call that it leaves unknown needs a reason."""
+    for op in json.loads(file.read_text())["Ops"]:
+        if op["Endpoint"] == proxy.url and op["Outcome"] == "unknown" and not op["GaveUp"]:
+            shutil.copy(file, file.with_name(f"unknown-{round_}.json"))
+            seconds = (op["Return"] - op["Call"]) / 1e9
+            click.echo(
+                f"unknown in round {round_}, which ended at {datetime.now(UTC):%T}: a {op['Kind']} of client "
+                f"{op['Client']}, {op['Call'] / 1e9:.2f} s into it, after {seconds:.2f} s: {op['Error']}"
+            )
 
 
 if __name__ == "__main__":
