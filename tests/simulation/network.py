@@ -124,7 +124,7 @@ class Stream(Call):
 
     def __init__(self, link, path, metadata, deadline, sink):
         super().__init__(link, path, metadata, deadline, sink.on_message, sink.on_end)
-        self._inbox, self._paused = deque(), False
+        self._inbox, self._outbox, self._paused = deque(), deque(), False
         self._last_out = self._last_in = 0
         link.admit(self)
 
@@ -148,9 +148,13 @@ class Stream(Call):
         etcd.when(lambda: not member.frozen, lambda: self.ended or etcd.serve_stream(self, request))
 
     def reply(self, result):
+        # At a thaw, a new reply must not overtake those that have waited.
         def leave():
-            self._last_in = self.link.network.travel(self._return, result, after=self._last_in)
+            self._last_in = self.link.network.travel(
+                self._return, self._outbox.popleft(), after=self._last_in
+            )
 
+        self._outbox.append(result)
         self.link.network.etcd.when(lambda: not self.member.frozen, leave)
 
     def _return(self, result):

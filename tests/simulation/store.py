@@ -43,7 +43,7 @@ def writes(txn):
 
 
 class Store:
-    def __init__(self, on_commit):
+    def __init__(self, on_commit=lambda: None):
         self.history = [{}, {}]
         """The keys at each revision."""
         self.changes = model.Store()

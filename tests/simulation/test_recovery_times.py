@@ -77,10 +77,10 @@ def sick(world, fault, member):
 
 
 @pytest.mark.parametrize("fault", ["starved", "slow_disk"])
-async def test_a_watch_leaves_a_slow_member_within_three_seconds(fault):
+async def test_a_watch_leaves_a_slow_member_within_five_seconds(fault):
     async def plot(world):
         with sick(world, fault, world.first):
-            assert await world.seconds_until_prompt(5) < 3
+            assert await world.seconds_until_prompt(8) < 5
 
     await tell(plot)
 

@@ -101,7 +101,7 @@ def test_frozen_or_cut_off_follower_is_left_and_taken_back():
         story.run(1.2)
         assert (story.ejected, story.route(Route.FIRST)) == ({1}, 2)
         story.said[1]["leader_id"] = 0
-        story.run(0.1)
+        story.run(0.6)  # Long enough for a Status to tell a member that is cut off from one that lags.
         story.said[1]["leader_id"] = 2
         story.delay([1], seconds=0)
         story.run(0.2)

@@ -67,7 +67,7 @@ async def _demo(console: Console, etcd: Path, exactly_once: bool, keep: bool) ->
         console.print(f"etcd {(await cluster.members[0].status()).version} is at {cluster.endpoints}")
         console.print(" ".join([f"The proxy is at {proxy.url}", *(f"with {flag}" for flag in flags)]))
         console.print("Eight clients use each. They create, update, get and delete, and never retry.\n")
-        acts = []
+        acts: list[Act] = []
         for kind, (times, name) in _ACTS.items():
             with console.status(f"{name} ({len(acts) + 1} of {len(_ACTS)})"):
                 acts.append(await drill.play(kind, times=times))
