@@ -30,18 +30,11 @@ async def overload(cluster):
 
         for _ in range(ROUNDS):
             limited = await steady("read", SECONDS, concurrency=600, health=True)
-            # Calls that arrive one by one cost more than those of a closed loop, which come in batches.
-            # Offered the closed loop's rate, the proxy is saturated, and for 3 s its queue takes the rest.
-            paced = await steady("offer", 3, rate=round(limited["rate"]))
-            peaks.append(peak := paced["rate"])
+            peaks.append(peak := limited["rate"])
             runs["600 in flight, kube-apiserver's default limit"].append(limited | {"peak": peak})
-            for title, factor, base in (
-                ("1.5 times the peak", 1.5, peak),
-                ("2 times the peak", 2, peak),
-                ("2 times the first row's rate, as a share of that", 2, limited["rate"]),
-            ):
-                offered = await steady("offer", SECONDS, rate=round(factor * base), health=True)
-                runs[title].append(offered | {"peak": base})
+            for factor in (1.5, 2):
+                offered = await steady("offer", SECONDS, rate=round(factor * peak), health=True)
+                runs[f"{factor} times the peak"].append(offered | {"peak": peak})
         misjudged = proxy.logs()[logged:].count("endpoint state")
         megabytes = Front(proxy.url, proxy.process.pid).peak_megabytes()
     rows = [
