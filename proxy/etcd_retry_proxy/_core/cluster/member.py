@@ -124,6 +124,8 @@ class Member:
     stalled: bool = False
     lagging: bool = False
     """Its reads have stalled although it answers and has a leader, as with a disk that cannot keep up."""
+    leaderless_at: float = NEVER
+    """When its Status last named no leader."""
     contradicted_at: float = NEVER
     """When a call last found it other than we thought. It gets no call until both probes are back."""
     challenged_at: float = NEVER

@@ -52,8 +52,11 @@ def is_late(member: Member, sent_at: float, serving: Sequence[Member], now: floa
 
 
 def lags(member: Member, now: float) -> bool:
-    """Whether it has gone on answering Status through a stalled read, which a frozen member does not."""
-    waited = member.waited(Probe.READ, now)
+    """Whether it has gone on answering Status through a stalled read, which a frozen member does not.
+
+    Time without a leader does not count, or a member that was cut off would come back as a slow one.
+    """
+    waited = min(member.waited(Probe.READ, now), now - member.leaderless_at)
     return waited >= STALL_SECONDS and 2 * (member.status_probes.longest(now - waited) or 0) < waited
 
 

@@ -136,7 +136,7 @@ class Cluster:
         if report.applied_index is not None:
             member.raft_lag = max(member.index_to_reach - report.applied_index, 0)
         if report.leader_id == 0:
-            member.passing_since, member.lagging = None, False
+            member.passing_since, member.lagging, member.leaderless_at = None, False, now
         elif member.stalled and slowness.lags(member, now):
             member.lagging = True
         self._bear_witness(member, Probe.STATUS, sent_at, now)
