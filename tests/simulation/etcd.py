@@ -284,6 +284,9 @@ class Etcd:
                     self._changing_members = False
                 if term == self.term or (replicated and self.rng.random() < 0.5):
                     result = self._run(member, write, lambda: self.store.revision)
+                    if call.method == "MemberPromote" and self.rng.random() < 0.1:
+                        # It had been deposed, forwarded the call, and lost the next leader too.
+                        result = refusal(Code.UNAVAILABLE, "no leader")
                     self._once_applied(member, lambda: call.reply(result))
 
             disk_seconds = self.rng.choice(self.disk_seconds) * self.rng.random()

@@ -122,6 +122,10 @@ def lost_add_is_taken_for_made(patch):
     patch(membership.Change, "reply_if_made", lambda change, before, after: after.SerializeToString())
 
 
+def promotion_that_lost_its_leader_counts_as_refused(patch):
+    patch(outcomes, "FORWARDED_IN_VAIN", outcomes.TRANSIENT[outcomes.NO_LEADER])
+
+
 AMPLE = {"retry_window": 30, "max_held_calls": 4096}
 PLAIN, RECEIPTS = {**AMPLE, "exactly_once": False}, {**AMPLE, "exactly_once": True}
 HASTY = {"exactly_once": False, "retry_window": 0.05}
@@ -144,6 +148,7 @@ HASTY = {"exactly_once": False, "retry_window": 0.05}
         (unanswered_renewal_is_not_sent_again, faults.kill, PLAIN, "out of turn"),
         (lost_add_is_sent_again, faults.late_delivery, PLAIN, "(MemberAdd): applied twice"),
         (lost_add_is_taken_for_made, faults.lost_request, PLAIN, "false result: the member list"),
+        (promotion_that_lost_its_leader_counts_as_refused, faults.overload, PLAIN, "(MemberPromote): false"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

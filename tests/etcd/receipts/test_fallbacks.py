@@ -195,6 +195,18 @@ async def test_each_caller_keeps_its_own_rights(with_auth):
     assert await root.kv("/app/key") is None
 
 
+async def test_txn_that_is_denied_for_its_own_read_is_sent_once(with_auth):
+    """The other members skip its reads, so they would apply every copy that is sent."""
+    root, relay, proxy, caller = await with_auth({RECEIPTS: "readwrite"})
+    both, app_only = await caller("both"), await caller("app-only")
+    sent = relay.count(b"denied-value")
+    assert await refusal(both.txn(success=[put_op("/app/key", "denied-value"), get_op("/other")])) == DENIED
+    assert (sent.hits, await counts(proxy)) == (1, {})
+
+    await app_only.txn(success=[put_op("/app/key"), get_op("/app/key")])
+    assert ((await root.kv("/app/key")).version, await counts(proxy)) == (1, {"permission_denied": 1})
+
+
 async def test_proxy_without_rights_on_the_prefix_fails_no_write(with_auth):
     root, _, proxy, caller = await with_auth({})
     await (await caller("both")).put("/app/key")

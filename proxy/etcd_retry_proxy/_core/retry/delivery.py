@@ -180,11 +180,13 @@ class Delivery:
             self._world.emit(records.WriteDoubted(self.method.name, resolution))
 
     def _judge(self, attempt: Attempt, failure: Failure) -> Verdict:
-        """The table's verdict, but for three refusals whose meaning depends on the member that gave them."""
+        """The table's verdict, but for the refusals whose meaning depends on the member or the call."""
         message, member, cluster = failure.message, attempt.member, self._world.cluster
         safety = Safety.REPEATABLE if attempt.is_check else self.plan.safety
         if message == outcomes.NOT_LEADER and member.id != cluster.leader_id and member is self._target():
             return outcomes.ANSWER  # We have no way to the leader, so this would never change.
+        if message == outcomes.NO_LEADER and self.method is methods.MEMBER_PROMOTE:
+            return outcomes.FORWARDED_IN_VAIN
         if (
             message == outcomes.FUTURE_REVISION or failure is outcomes.BEHIND
         ) and self.plan is methods.LOCAL_READ:

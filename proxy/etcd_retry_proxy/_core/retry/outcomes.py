@@ -66,6 +66,8 @@ CONNECTION_LOST: Final = Verdict(Outcome.UNKNOWN, "connection_lost")
 MEMBER_LAGS: Final = Verdict(Outcome.NOT_APPLIED, "future_revision", at_once=True)
 # A token is checked before anything is proposed (server/etcdserver/v3_server.go).
 TOKEN_UNKNOWN_THERE: Final = Verdict(Outcome.NOT_APPLIED, "token_unknown", at_once=True)
+# A follower forwards a promotion, and waits for the next leader if that one gives no answer (server.go).
+FORWARDED_IN_VAIN: Final = Verdict(Outcome.UNKNOWN, "no_leader", stale_view=True)
 _STALE: Final = Verdict(Outcome.UNKNOWN, "stale_reply", stale_view=True)
 # Guessing "not applied" could apply a write twice.
 UNLISTED: Final = Verdict(Outcome.UNKNOWN, "unlisted", passes=False)

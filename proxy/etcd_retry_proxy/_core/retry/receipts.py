@@ -99,6 +99,11 @@ class Write:
     def request(self) -> bytes:
         return self._bytes[self._start : self._end]
 
+    @property
+    def has_reads(self) -> bool:
+        body = _as_txn(self.method, self.request)
+        return any(op.HasField("range") for op in (*body.success, *body.failure))
+
     def wrap(self, slot: Slot, attempt_id: bytes) -> bytes:
         request = self.request
         body = request
@@ -275,6 +280,11 @@ def settle_request(slot: Slot, attempt_id: bytes, fence: Fence) -> bytes:
     op = request.success.add()
     (op.delete if fence is Fence.DELETE else op.range).key = slot.key
     return request.SerializeToString()
+
+
+def rights_trial(slot: Slot) -> bytes:
+    """A Txn that needs the same rights as a receipt, and changes nothing: no slot ever holds this value."""
+    return _mark(Slot(slot.key, b"never", slot.generation), slot.value)
 
 
 def slot_value_in(reply: pb.TxnResponse) -> bytes | None:

@@ -33,7 +33,7 @@ class Settle:
 
 @dataclass(frozen=True, slots=True)
 class ReadBack:
-    """Send this read-only Txn under the caller's identity, so that it learns only what it may."""
+    """Send this Txn, which changes nothing, under the caller's identity, so that its rights apply."""
 
     request: bytes
     pause_seconds: float = 0
@@ -78,6 +78,8 @@ class Copy:
     _fence = Fence.PUT
     _failure: Failure | None = None
     """How the copy itself ended in doubt. None while it may still be answered."""
+    _denial: Failure | None = None
+    """etcd denied the copy, and a trial is to show whether the receipt was the reason."""
     _applied_at: pb.Header | None = None
     _slot_value: bytes | None = None
 
@@ -109,7 +111,7 @@ class Copy:
             # The slot is as it was, so it is the client's own compare that failed.
             self._slot_value, self.resolution = value, Resolution.NOT_APPLIED
             return Reply(self._write.unwrap(reply))
-        if value == receipts.DONE + self._id:
+        if value == receipts.DONE + self._id or self._applied_at is not None:
             # Something on the way, such as a load balancer that retries, delivered this copy twice.
             return self.failed(outcomes.OUTCOME_UNKNOWN, in_doubt=True)
         self.resolution = Resolution.NOT_APPLIED
@@ -129,6 +131,13 @@ class Copy:
             if refused_early or failure.origin is Origin.PROXY:
                 self._slot_value = self.slot.value
             skip = receipts.SKIP_BY_REFUSAL.get(failure.message)
+            if skip is Skip.PERMISSION_DENIED and self._write.has_reads:
+                # Only the member that answers checks the rights of a Txn's reads. If it denied one of those,
+                # the others have applied this copy, and would apply a bare one too.
+                if self.was_in_doubt:
+                    return outcomes.OUTCOME_UNKNOWN
+                self._denial, self._failure = failure, outcomes.OUTCOME_UNKNOWN
+                return ReadBack(receipts.rights_trial(self.slot))
             return SendBare(skip) if skip else failure
         self._failure = failure
         if self._inquiry in (_Inquiry.SETTLING, _Inquiry.READING_BACK):
@@ -165,6 +174,8 @@ class Copy:
         return self.inquiry_failed()
 
     def read_back(self, raw: bytes | None) -> Step | None:
+        if self._denial is not None:
+            return self._denial
         assert self._applied_at is not None
         reply = self._write.rebuild(self._applied_at, raw)
         if reply is None:
@@ -173,6 +184,8 @@ class Copy:
         return Reply(reply)
 
     def read_back_failed(self, step: ReadBack, failure: Failure) -> Step | None:
+        if self._denial is not None and failure.message == outcomes.PERMISSION_DENIED:
+            return SendBare(Skip.PERMISSION_DENIED)
         if outcomes.verdict_of(failure, Safety.REPEATABLE).passes:
             return ReadBack(step.request, _ASK_AGAIN_SECONDS)
         return self.inquiry_failed()
