@@ -131,6 +131,8 @@ class _ReceiptedWrite(Asker):
         elif isinstance(step, (Settle, ReadBack)):
             assert self._copy is not None
             client.story.trouble = client.story.trouble or "stuck"
+            if self._inquiry is not None:
+                self._inquiry.cancel()
             self._inquiry = self._context.loop.create_task(self._inquire(self._copy, step))
         elif isinstance(step, SendAgain):
             self._close_copy()

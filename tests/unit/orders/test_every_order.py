@@ -171,6 +171,7 @@ class WithReceipts(World):
             self.tell(NO_LEADER)
 
     def inquire(self, step):
+        self.stop_waiting("inquiry")
         if not self.messages:
             self.time_out()
             return

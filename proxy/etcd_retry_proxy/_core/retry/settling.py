@@ -3,6 +3,7 @@
 A copy and its fence both require the slot to hold one value, and both replace that value for good. So at most
 one of the two ever applies, and the slot says which. The copy's own reply and the reply to its settle feed
 one decision, which is taken once: every step but `Settle` and `ReadBack` is the copy's last.
+Either of those two replaces any that is still under way.
 
 The write goes out again (`SendAgain`, `SendBare`) only on proof that this copy did not apply and never can.
 """
@@ -134,8 +135,6 @@ class Copy:
             if skip is Skip.PERMISSION_DENIED and self._write.has_reads:
                 # Only the member that answers checks the rights of a Txn's reads. If it denied one of those,
                 # the others have applied this copy, and would apply a bare one too.
-                if self.was_in_doubt:
-                    return outcomes.OUTCOME_UNKNOWN
                 self._denial, self._failure = failure, outcomes.OUTCOME_UNKNOWN
                 return ReadBack(receipts.rights_trial(self.slot))
             return SendBare(skip) if skip else failure
