@@ -125,7 +125,7 @@ async def test_one_restored_member_is_served_after_a_disaster_and_an_empty_one_i
     await eventually((tmp_path / "members.json").exists)
 
     await asyncio.gather(*(member.kill() for member in cluster.members), restarted.stop())
-    # A third proxy remembers the same cluster, and finds only an empty one.
+    # A third proxy remembers the same cluster, and finds an empty one, and later the restored one too.
     refusing = await make_proxy([*empty.urls, others[0].url], *options, ready=False)
     await restarted.start(ready=False)
     cluster.members = [first]
@@ -143,6 +143,7 @@ async def test_one_restored_member_is_served_after_a_disaster_and_an_empty_one_i
         assert (await (await connect(proxy)).kv("key", timeout=45)).value == b"saved"
     await assert_compacted(watch)
     await gives_the_step(refusing, empty.members[0], "it is empty")
+    await gives_the_step(refusing, first, "yet another cluster answers too")
 
 
 async def test_forced_member_is_not_mixed_with_old_members_that_are_up(cluster, make_proxy, connect):

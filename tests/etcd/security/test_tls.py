@@ -73,7 +73,7 @@ async def test_a_member_with_another_members_name_gets_no_call(secured, make_pro
     assert (await client.get("key")).header.member_id in (m1.id, m2.id)
     assert await proxy.metric("endpoint_state", endpoint=wrong, state="down") == 1
     [line] = [line for line in proxy.logs().splitlines() if wrong in line and "down" in line]
-    assert "verif" in line.lower()
+    assert f"certificate is not valid for '{OWN_NAME['m1']}'" in line
 
 
 async def test_members_of_another_authority_are_not_used(secured, authority, make_proxy, connect):
@@ -85,7 +85,7 @@ async def test_members_of_another_authority_are_not_used(secured, authority, mak
     with pytest.raises(AioRpcError) as refused:
         await (await connect(proxy)).get("key", timeout=None)
     assert refused.value.code() is grpc.StatusCode.UNAVAILABLE
-    assert "verif" in proxy.logs().lower()
+    assert "certificate is not signed by a CA in" in proxy.logs()
 
 
 async def test_only_a_caller_with_a_good_certificate_is_served(

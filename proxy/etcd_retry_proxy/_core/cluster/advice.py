@@ -14,6 +14,7 @@ _WHY_REFUSED: Final = {
     Refusal.PINNED: "--cluster-id names another",
     Refusal.SEEN_BESIDE: "it has answered beside the served cluster, which suggests a wrong address",
     Refusal.EMPTY: "it is empty, and clients would take that to mean that everything was deleted",
+    Refusal.ONE_OF_SEVERAL: "yet another cluster answers too",
     Refusal.TOO_SOON: (
         f"that takes {DISASTER_SECONDS:g} s of silence from the served cluster, and a quorum in this one"
     ),
@@ -51,12 +52,13 @@ def _advice(cluster: Cluster) -> Iterator[str]:
 
 
 def _to_serve_again(cluster: Cluster, members: list[Member]) -> Iterator[str]:
-    if cluster.identity.refused is not None:
-        cluster_id, refusal = cluster.identity.refused
-        yield (
-            f"Only cluster {cluster_id:x} answers, and it is not served: {_WHY_REFUSED[refusal]}. "
-            f"To serve it now, restart the proxy with --cluster-id={cluster_id:x}."
-        )
+    if cluster.identity.refused:
+        for cluster_id, refusal in cluster.identity.refused.items():
+            yield (
+                f"The served cluster is silent. Cluster {cluster_id:x} answers, and it is not served: "
+                f"{_WHY_REFUSED[refusal]}. "
+                f"To serve it now, restart the proxy with --cluster-id={cluster_id:x}."
+            )
     elif not any(member.state is State.SPLIT for member in members):
         return
     elif cluster.identity.cluster_id is None:

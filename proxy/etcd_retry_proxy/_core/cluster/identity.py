@@ -17,13 +17,14 @@ _EMPTY_REVISION: Final = 1
 
 
 class Refusal(Enum):
-    """Why the only cluster that answers is not served."""
+    """Why a cluster that answers while ours is silent is not served."""
 
     PINNED = auto()
     SEEN_BESIDE = auto()
     """It has answered while ours did, so its address is wrong: it is no restore of ours."""
     EMPTY = auto()
     """Serving it would tell clients that everything was deleted."""
+    ONE_OF_SEVERAL = auto()
     TOO_SOON = auto()
 
 
@@ -36,7 +37,7 @@ class Identity:
         self.cluster_id = pinned or remembered
         self.history_changed = False
         """Set when what is served from now on does not continue what was served before."""
-        self.refused: tuple[int, Refusal] | None = None
+        self.refused: dict[int, Refusal] = {}
         """The only cluster that answers, if it is not ours."""
         self._heard_at: float | None = None
         """When the latest Status that our cluster answered was sent."""
@@ -72,7 +73,7 @@ class Identity:
 
     def _follow_recovery(self, members: Sequence[Member]) -> None:
         """Recovery from a disaster begins with one restored member, under a new cluster ID."""
-        self.refused = None
+        self.refused = {}
         heard_at = self._now if self._heard_at is None else self._heard_at
         others = []
         for member in members:
@@ -82,23 +83,27 @@ class Identity:
                 self._first_heard_at.setdefault(member.report.cluster_id, self._now)
                 others.append(member)
         self._heard_at = heard_at
-        answering = [member for member in others if self._answers(member)]
-        if len({m.report.cluster_id for m in answering}) != 1 or self._now - heard_at < _SILENT_SECONDS:
+        if self._now - heard_at < _SILENT_SECONDS:
             return
-        cluster_id = answering[0].report.cluster_id
-        if self._pinned:
-            self.refused = cluster_id, Refusal.PINNED
-        elif self._first_heard_at[cluster_id] < heard_at:
-            self.refused = cluster_id, Refusal.SEEN_BESIDE
-        elif all(member.read_revision == _EMPTY_REVISION for member in answering):
-            self.refused = cluster_id, Refusal.EMPTY
-        elif self._now - heard_at >= DISASTER_SECONDS and any(
-            member.endpoint in self._configured and member.read_revision > _EMPTY_REVISION
-            for member in answering
-        ):
-            self._adopt(cluster_id)
-        else:
-            self.refused = cluster_id, Refusal.TOO_SOON
+        answering: dict[int, list[Member]] = {}
+        for member in filter(self._answers, others):
+            answering.setdefault(member.report.cluster_id, []).append(member)
+        for cluster_id, its_members in answering.items():
+            if self._pinned:
+                self.refused[cluster_id] = Refusal.PINNED
+            elif self._first_heard_at[cluster_id] < heard_at:
+                self.refused[cluster_id] = Refusal.SEEN_BESIDE
+            elif all(member.read_revision == _EMPTY_REVISION for member in its_members):
+                self.refused[cluster_id] = Refusal.EMPTY
+            elif len(answering) > 1:
+                self.refused[cluster_id] = Refusal.ONE_OF_SEVERAL
+            elif self._now - heard_at >= DISASTER_SECONDS and any(
+                member.endpoint in self._configured and member.read_revision > _EMPTY_REVISION
+                for member in its_members
+            ):
+                self._adopt(cluster_id)
+            else:
+                self.refused[cluster_id] = Refusal.TOO_SOON
 
     def _answers(self, member: Member) -> bool:
         return member.waited(Probe.STATUS, self._now) < _SILENT_SECONDS
