@@ -1,6 +1,8 @@
 PYTHON ?= python3
 ETCD_VERSION ?= 3.6
 PYTEST_ARGS ?=
+# Most tests wait for elections and timeouts, so more of them run at once than there are cores.
+WORKERS ?= 4
 export ETCD_VERSION
 
 BIN := .venv/bin
@@ -10,17 +12,17 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(PROTOS:%=protos/%.proto)
 .PHONY: check test bench soak fuzz test-matrix test-node dist lint tools demo protos
 
 check: lint
-	$(BIN)/pytest tests/unit tests/simulation $(PYTEST_ARGS)
+	$(BIN)/pytest -n auto --maxprocesses $(WORKERS) tests/unit tests/simulation $(PYTEST_ARGS)
 
 test: tools lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -n $(WORKERS) $(PYTEST_ARGS)
 
 # What differs between etcd's releases shows without kube-apiserver or a fresh install.
 test-matrix: .venv/.dev
-	set -e; for version in 3.4 3.5 3.6 3.7; do \
+	set -e; for version in $(or $(VERSIONS),3.4 3.5 3.6 3.7); do \
 		export ETCD_VERSION=$$version; \
 		$(BIN)/python -m tools.toolchain; \
-		$(BIN)/pytest --ignore tests/kubernetes --ignore tests/etcd/test_install.py $(PYTEST_ARGS); \
+		$(BIN)/pytest -n $(WORKERS) tests/etcd --ignore tests/etcd/test_install.py $(PYTEST_ARGS); \
 	done
 
 # Needs root and debootstrap. pyproject.toml keeps these tests out of every other run.
