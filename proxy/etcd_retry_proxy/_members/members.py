@@ -15,6 +15,8 @@ from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
+_PAUSED_SECONDS: Final = 0.05
+"""A timer this late means that the proxy was not running."""
 _FRESH_SECONDS: Final = 0.02
 """Overdue calls come by the thousand, and share one refresh."""
 
@@ -82,6 +84,11 @@ class Members:
             newly_in_doubt = member is self.cluster.routes[Route.SURE_LEADER] and member.in_doubt(now)
             if newly_in_doubt or now - self._refreshed_at >= _FRESH_SECONDS:
                 self.refresh()
+
+    def woke(self, due_at: float) -> None:
+        """A timer has fired. A pause of the proxy's own is no member's fault."""
+        if (now := self._now()) - due_at > _PAUSED_SECONDS:
+            self.cluster.excuse(due_at, now)
 
     def link_silent(self, links: MemberLinks, link: Link, *, silent: bool) -> None:
         """Whether the link keeps a cheap question waiting."""

@@ -21,8 +21,6 @@ from etcd_retry_proxy._waiting import first_of, wait_for_event
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _SPACING_SECONDS: Final = 0.01
-_PAUSED_SECONDS: Final = 0.05
-"""A timer this late means that the proxy was not running."""
 # Under `STEADY_SECONDS`: `Identity` takes a list for current once that long has passed.
 _LIST_SECONDS: Final = 0.4
 _DIAL_SECONDS: Final = 5.0
@@ -217,8 +215,7 @@ class Prober:
         self._members.refresh()
         rested_at, pause = self._now(), self._members.probe_pause
         await wait_for_event(due, pause)
-        if self._now() - rested_at - pause > _PAUSED_SECONDS:
-            self._cluster.excuse(rested_at + pause, self._now())
+        self._members.woke(rested_at + pause)
         if (early := rested_at + _SPACING_SECONDS - self._now()) > 0:
             await asyncio.sleep(early)
 

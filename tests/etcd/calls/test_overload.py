@@ -12,13 +12,13 @@ from tests.support import eventually, reaches
 TOO_MANY = grpc.StatusCode.RESOURCE_EXHAUSTED, "etcdserver: too many requests"
 
 
-async def rush(proxy, client, prefix, count):
+async def rush(proxy, client, prefix, count, last_timeout=60):
     """Puts that the proxy meets all at once, which a Python client is too slow to bring about otherwise."""
     await client.get(prefix)
     put = client.channel.unary_unary("/etcdserverpb.KV/Put")
     proxy.process.freeze()
     requests = (pb.PutRequest(key=f"{prefix}{n}".encode()).SerializeToString() for n in range(count))
-    calls = [put(request, timeout=60) for request in requests]
+    calls = [put(request, timeout=60 if n < count else last_timeout) for n, request in enumerate(requests, 1)]
     # Headers go out in order, and this waits until the last have reached the socket.
     last = client.channel.stream_stream("/etcdserverpb.Watch/Watch")(timeout=20)
     await last.wait_for_connection()
@@ -46,10 +46,9 @@ async def test_excess_is_refused_in_etcds_words_unsent_and_counted(
 
 
 async def test_call_with_a_short_timeout_passes_the_queue(shared_proxy, client, prefix):
-    puts = await rush(shared_proxy, client, prefix, 3000)
-    urgent = await client.put(prefix, timeout=15)
-    revisions = [pb.Reply.FromString(reply).header.revision for reply in await asyncio.gather(*puts)]
-    assert sum(revision > urgent.header.revision for revision in revisions) > 1000
+    puts = await rush(shared_proxy, client, prefix, 3000, last_timeout=15)
+    *revisions, urgent = [pb.Reply.FromString(reply).header.revision for reply in await asyncio.gather(*puts)]
+    assert sum(revision > urgent for revision in revisions) > 1000
 
 
 async def test_watch_keeps_up_with_a_rush_of_writes(shared_proxy, client, prefix):

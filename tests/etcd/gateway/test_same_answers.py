@@ -83,7 +83,7 @@ class Twins:
         # etcd runs its checks in a random order.
         assert sorted(proxied.body.split(b"\n")) == sorted(direct.body.split(b"\n")), path
 
-    async def same_stream(self, route, body, count, meanwhile=None):
+    async def same_stream(self, route, body, count, meanwhile=None, order=None):
         """Compare a stream's first `count` messages. `meanwhile` runs after the first."""
         direct, proxied = self.sides
         async with Http(direct.url) as one, Http(proxied.url) as other:
@@ -96,7 +96,7 @@ class Twins:
                 await meanwhile()
             for seen, http in zip(messages, (one, other), strict=True):
                 seen += [await http.result() for _ in range(count - 1)]
-        self.compare(route, messages)
+        self.compare(route, [sorted(seen, key=order) for seen in messages] if order else messages)
         self.succeeded.add(route)
         return messages[0]
 
@@ -305,7 +305,9 @@ async def watches(twins):
     await twins.same_stream("watch", {"create_request": {"key": key, "range_end": b64("a")}}, 1)
     create = json.dumps({"create_request": {"key": key, "watch_id": 3}, "note": '}"\\'})
     await twins.same_stream("watch", create + '{"cancel_request": {"watch_id": 3}}', 2)
-    await twins.same_stream("watch", create + '\n{"progress_request": {}}\n', 2)
+    # In etcd the answer to a progress request races with `created`.
+    progress = create + '\n{"progress_request": {}}\n'
+    await twins.same_stream("watch", progress, 2, order=lambda message: message["watch_id"])
 
 
 async def leases(twins):

@@ -36,6 +36,9 @@ async def test_slow_follower_loses_reads_and_watches_and_gets_only_the_reads_bac
                 ["reads", "watches"],
                 ["writes"],
             ]
+            # A stall that ended at once would pass for a single pause.
+            creates = len(traffic.of("create"))
+            await eventually(lambda: "state=slow" in proxy.logs() or len(traffic.of("create")) > creates + 60)
         await eventually(lambda: proxy.metric("endpoint_state", endpoint=slow.url, state="serving"), 40)
         assert f"endpoint={slow.url} state=slow" in proxy.logs()
         assert await traffic.goes_on() == {"read": slow.id, "event": other.id, "create": leader.id}

@@ -137,9 +137,10 @@ async def test_lease_lasts_while_renewed_and_its_expiry_gives_no_wrong_answer(ow
     await eventually(outlived)
     assert await rig.slots() == slots
 
-    # The silenced connection also holds up the renewals.
     async with rig.stranded(rig.client.put("a")) as call:
+        rig.relay.blackhole()  # Or the proxy would dial again, and go on renewing.
         await eventually(expired)
+    rig.relay.heal()
     await assert_unknown(call)
     assert (await rig.direct.kv("a")).version == 1
     async with rig.counting(applied=1):

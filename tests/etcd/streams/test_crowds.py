@@ -2,6 +2,8 @@
 
 import asyncio
 
+import psutil
+
 from etcd_retry_proxy._members.links import QUORUM_READ
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import eventually, exceeds
@@ -45,13 +47,20 @@ async def test_a_hundred_watchers_that_stop_reading_leave_their_backlog_in_etcd(
     stalled, prompt = await start(Watchers(rig.proxy.url, prefix, count, reading=False)), client.watch()
     await eventually(lambda: stalled.fewest == 1)
     await prompt.create(prefix)
-    before = await rig.member.metric(SENT_BYTES)
+    io_counters = psutil.Process(rig.proxy.process.pid).io_counters
+    sent, taken = await rig.member.metric(SENT_BYTES), io_counters().read_chars
     for _ in range(writes):
         await prompt.events_until((await direct.put(prefix, bytes(size))).header.revision)
     await rig.failover()
     await prompt.events_until((await direct.put(prefix)).header.revision)
-    # The proxy can hold no more than it was sent, and they are owed 2 GB.
-    assert await rig.member.metric(SENT_BYTES) - before < 200e6
+
+    async def offered_again():
+        return await rig.member.metric(SENT_BYTES) - sent > 500e6
+
+    # etcd counts a message once it has queued it. The proxy can hold no more than it has read.
+    await eventually(offered_again)
+    await prompt.events_until((await direct.put(prefix)).header.revision)
+    assert writes * size < io_counters().read_chars - taken < 200e6
     assert not stalled.ended
 
 

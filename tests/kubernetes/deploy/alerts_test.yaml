@@ -1,6 +1,6 @@
 # For `promtool test rules`. Each case has an instance that must alert, beside those that must not.
 rule_files:
-  - ../../deploy/monitoring/alerts.yaml
+  - ../../../deploy/monitoring/alerts.yaml
 evaluation_interval: 1m
 
 tests:

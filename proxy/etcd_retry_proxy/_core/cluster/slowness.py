@@ -69,6 +69,18 @@ def slows_writes(leader: Member, serving: Sequence[Member], now: float) -> bool:
 
 def overdue_seconds(member: Member, now: float) -> float:
     """How long a small call may wait for this member. It grows with the load, which hedging must not feed."""
+    return min(max(_OVERDUE_RATIO * _longest_read(member, now), OVERDUE_SECONDS), _LONGEST_OVERDUE_SECONDS)
+
+
+def is_worth_a_hedge(member: Member, overdue: float, now: float) -> bool:
+    """Whether it has passed a read that was sent after an overdue one, and none has lately been slow.
+
+    Where every disk is slow, members answer in turn, and one of them has always just done so.
+    """
+    longest = max(_longest_read(member, now), member.waited(Probe.READ, now))
+    return now - member.read_sent_at < overdue and longest < _LATE_SECONDS
+
+
+def _longest_read(member: Member, now: float) -> float:
     since = now - _OVERDUE_MEMORY_SECONDS
-    longest = max(member.read_probes.longest(since) or 0, member.reads.longest(since) or 0)
-    return min(max(_OVERDUE_RATIO * longest, OVERDUE_SECONDS), _LONGEST_OVERDUE_SECONDS)
+    return max(member.read_probes.longest(since) or 0, member.reads.longest(since) or 0)

@@ -392,9 +392,9 @@ class Cluster:
             first if serving else max(usable, key=lambda m: m.report.applied_index or 0, default=None)
         )
         self.overdue_seconds = first.overdue_seconds if first else OVERDUE_SECONDS
-        # A hedge helps only where a read that was sent after the overdue one has come back already.
+        others = (member for member in sure[1:] if member.id != sure[0].id)
         routes[Route.SECOND] = next(
-            (m for m in sure[1:] if m.id != sure[0].id and now - m.read_sent_at < self.overdue_seconds), None
+            (m for m in others if slowness.is_worth_a_hedge(m, self.overdue_seconds, now)), None
         )
         if writer is not None:
             self._writable_at = now
