@@ -277,3 +277,20 @@ def test_connection_is_dead_only_if_the_member_answers_on_another_long_after():
     story.delay([1], seconds=0)
     story.run(0.3)
     assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1)
+
+
+def test_one_lucky_read_among_slow_ones_neither_ejects_a_member_nor_draws_hedges():
+    story = Story()
+    assert story.route(Route.SECOND) == 2
+    story.delay([1, 2, 3], [Probe.READ], 0.7)
+    story.run(2)
+    story.delay([1], [Probe.READ], 2.5)
+    story.delay([2], [Probe.READ], 0)
+    for _ in range(20):
+        story.run(0.1)
+        assert story.ejected == set()
+        assert story.route(Route.SECOND) is None
+
+    story.delay([1], [Probe.READ])
+    story.run(3)
+    assert story.ejected == {1}

@@ -74,9 +74,9 @@ async def test_watch_keeps_up_with_a_rush_of_writes(shared_proxy, client, prefix
 async def test_shutdown_answers_the_calls_that_wait(shared_cluster, make_proxy, connect, prefix):
     proxy = await make_proxy(shared_cluster)
     client = await connect(proxy)
-    puts = await rush(proxy, client, prefix, 3000)
+    *puts, urgent = await rush(proxy, client, prefix, 3000, last_timeout=15)
     # Calls are accepted in order, so the proxy now has them all.
-    await client.put(prefix, timeout=15)
+    await urgent
     proxy.process.signal(signal.SIGTERM)
     assert not all(put.done() for put in puts)
     await asyncio.gather(*puts)

@@ -17,6 +17,8 @@ OVERDUE_SECONDS: Final = 0.2
 STALL_SECONDS: Final = 0.9
 """A probe is stuck if one sent this much later, to another member, comes back first."""
 _STALL_RATIO: Final = 4
+RECENT_SECONDS: Final = 3.0
+"""How long a slow read counts as a sign of what a member's reads take."""
 STEADY_SECONDS: Final = 0.5
 """After an election members recover one by one.
 
@@ -181,14 +183,18 @@ class Member:
     def steady(self, now: float) -> bool:
         return self.passing_since is not None and now - self.passing_since >= STEADY_SECONDS
 
-    def overtaken(self, probe: Probe, sent_at: float, now: float) -> None:
-        """Another member has answered a probe sent at `sent_at`.
+    def overtaken(self, probe: Probe, witness: "Member", sent_at: float, now: float) -> None:
+        """The witness has answered a probe sent at `sent_at`.
 
         Judging by a witness, not by a timer, means that a busy cluster or a busy proxy ejects nobody.
         """
         waited, witness_took = self.waited(probe, now), now - sent_at
-        if waited - witness_took >= STALL_SECONDS and waited >= _STALL_RATIO * witness_took:
-            self.stalled = True
+        if waited - witness_took < STALL_SECONDS:
+            return
+        if probe is Probe.READ:
+            # Where every disk is slow, a read is sometimes quick by luck.
+            witness_took = max(witness_took, witness.read_probes.longest(now - RECENT_SECONDS) or 0)
+        self.stalled |= waited >= _STALL_RATIO * witness_took
 
     def own_state(self) -> State:
         """Its state, leaving aside whether it belongs to our cluster, agrees with it, and is quick."""

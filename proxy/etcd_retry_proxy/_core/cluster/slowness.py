@@ -7,7 +7,14 @@ Real calls decide how long is too long, and an overdue one makes the probes come
 from collections.abc import Sequence
 from typing import Final
 
-from etcd_retry_proxy._core.cluster.member import NEVER, OVERDUE_SECONDS, STALL_SECONDS, Member, Probe
+from etcd_retry_proxy._core.cluster.member import (
+    NEVER,
+    OVERDUE_SECONDS,
+    RECENT_SECONDS,
+    STALL_SECONDS,
+    Member,
+    Probe,
+)
 
 _LATE_SECONDS: Final = 0.15
 """A quicker read is never late, however quick the others are: distance alone must not make a member slow."""
@@ -20,7 +27,6 @@ LONG_REPLY_BYTES: Final = 1 << 20
 _BULK_BYTES_PER_SECOND: Final = 8 << 20
 
 _OVERDUE_RATIO: Final = 2.5
-_OVERDUE_MEMORY_SECONDS: Final = 3.0
 _LONGEST_OVERDUE_SECONDS: Final = 2.0
 
 
@@ -82,5 +88,5 @@ def is_worth_a_hedge(member: Member, overdue: float, now: float) -> bool:
 
 
 def _longest_read(member: Member, now: float) -> float:
-    since = now - _OVERDUE_MEMORY_SECONDS
+    since = now - RECENT_SECONDS
     return max(member.read_probes.longest(since) or 0, member.reads.longest(since) or 0)

@@ -177,7 +177,7 @@ class Cluster:
         if witness.state in (*_USABLE, State.NO_LEADER):
             for member in self.members:
                 if member.id != witness.id:
-                    member.overtaken(probe, sent_at, now)
+                    member.overtaken(probe, witness, sent_at, now)
 
     # Calls
 
