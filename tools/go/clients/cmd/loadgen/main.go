@@ -155,9 +155,14 @@ func updater(kv pb.KVClient, name string) func() error {
 	}
 }
 
-func watch(conn *grpc.ClientConn, key, end string) pb.Watch_WatchClient {
+// nextRevision is where a checked watch starts. From "now", a member that lags would deliver earlier writes too.
+func nextRevision(conn *grpc.ClientConn) int64 {
+	return must(pb.NewKVClient(conn).Range(ctx, &pb.RangeRequest{Key: []byte("/bench/read")})).Header.Revision + 1
+}
+
+func watch(conn *grpc.ClientConn, key, end string, start int64) pb.Watch_WatchClient {
 	stream := must(pb.NewWatchClient(conn).Watch(ctx))
-	request := &pb.WatchCreateRequest{Key: []byte(key), RangeEnd: []byte(end), PrevKv: true}
+	request := &pb.WatchCreateRequest{Key: []byte(key), RangeEnd: []byte(end), PrevKv: true, StartRevision: start}
 	create := &pb.WatchRequest_CreateRequest{CreateRequest: request}
 	must(0, stream.Send(&pb.WatchRequest{RequestUnion: create}))
 	expect(must(stream.Recv()).Created, "a watch's creation")
@@ -168,7 +173,7 @@ func watch(conn *grpc.ClientConn, key, end string) pb.Watch_WatchClient {
 func deliver(conn *grpc.ClientConn, results *tally) func() error {
 	var streams []pb.Watch_WatchClient
 	for range watchers {
-		streams = append(streams, watch(conn, "/bench/watch", ""))
+		streams = append(streams, watch(conn, "/bench/watch", "", nextRevision(conn)))
 	}
 	return func() error {
 		start := time.Now()
@@ -185,7 +190,7 @@ func deliver(conn *grpc.ClientConn, results *tally) func() error {
 // follow watches all that the writers write, as kube-apiserver's cache does. It returns a function that waits
 // for the last write's event.
 func follow(conn *grpc.ClientConn, writes *tally) func() {
-	stream := watch(conn, "/bench/write/", "/bench/write0")
+	stream := watch(conn, "/bench/write/", "/bench/write0", nextRevision(conn))
 	var seen, events atomic.Int64
 	go func() {
 		for {
@@ -226,7 +231,7 @@ func main() {
 	}
 	kv := func(n int) pb.KVClient { return pb.NewKVClient(conns[n%len(conns)]) }
 	for n := range *watches {
-		watch(conns[n%len(conns)], fmt.Sprint("/bench/quiet/", n), "")
+		watch(conns[n%len(conns)], fmt.Sprint("/bench/quiet/", n), "", 0)
 	}
 
 	var results, health tally
