@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import click
 
-from bench.common import OURS, PEERS, front, holding, installed, loadgen, print_table, target
+from bench.common import OURS, PEERS, Front, front, holding, installed, loadgen, print_table, target
 from etcd_retry_proxy._lab.cluster import Cluster
 from tests.support import STEADY_LEADER, Authority
 from tools import toolchain
@@ -43,17 +43,21 @@ CROWDS = {"usual": (70, 200), "tenfold": (700, 2000)}
 _WARM_UP_SECONDS = 0.15
 
 
-async def interleave(fronts, flags, rounds, seconds, tls=None):
+async def interleave(cluster, fronts, flags, rounds, seconds, tls=None):
     """For each front, the figures of each round. `tls` is what a client of etcd itself needs."""
+
+    def members_cpu():
+        return sum(Front(member.url, member.process.pid).cpu_seconds() for member in cluster.members)
 
     async def once(name, duration):
         each = fronts[name]
-        cpu = each.cpu_seconds()
+        cpu, etcd_cpu = each.cpu_seconds(), members_cpu()
         figures = await loadgen(
             each.url, **flags, **(tls or {}) if name == "direct" else {}, duration=duration
         )
         assert not figures["errors"], (name, flags, figures)
-        return figures | {"cpu": (each.cpu_seconds() - cpu) / figures["calls"]}
+        spent = {"cpu": each.cpu_seconds() - cpu, "etcd_cpu": members_cpu() - etcd_cpu}
+        return figures | {key: seconds / figures["calls"] for key, seconds in spent.items()}
 
     for name in fronts:
         await once(name, f"{_WARM_UP_SECONDS}s")
@@ -99,7 +103,8 @@ async def measure(names, loads, baseline, peers_on_leader, **timing):
                         fronts[f"baseline {name}"] = await stack.enter_async_context(starting)
                 for load in chosen:
                     click.echo(load.title, err=True)
-                    results[load.title] = load, await interleave(fronts, load.flags, **timing, tls=tls)
+                    runs = await interleave(cluster, fronts, load.flags, **timing, tls=tls)
+                    results[load.title] = load, runs
             if crowds:
                 crowded = await measure_crowds(cluster, timing)
     return results, crowded
@@ -112,7 +117,7 @@ async def measure_crowds(cluster, timing):
             fronts[name] = await stack.enter_async_context(front("proxy", cluster))
             await stack.enter_async_context(holding(fronts[name].url, *size))
         return {
-            LOADS[key].title: await interleave(fronts, LOADS[key].flags, **timing)
+            LOADS[key].title: await interleave(cluster, fronts, LOADS[key].flags, **timing)
             for key in ("reads", "watched")
         }
 
@@ -139,14 +144,17 @@ def print_figures(results):
         lambda figures: f"{middle(figures, 'p50') * 1e3:.2f} / {middle(figures, 'p99') * 1e3:.1f}",
         names,
     )
-    between = [name for name in names if name != "direct"]
-    table("CPU for one call, in µs", lambda figures: f"{middle(figures, 'cpu') * 1e6:,.0f}", between)
+    table(
+        "CPU for one call in µs, of the proxy + of etcd's members",
+        lambda figures: f"{middle(figures, 'cpu') * 1e6:,.0f} + {middle(figures, 'etcd_cpu') * 1e6:,.0f}",
+        names,
+    )
 
 
 def print_ratios(results):
     names = list(next(iter(results.values()))[1])
     peers = [name for name in names if name in PEERS]
-    ours = [name for name in names if name not in ("direct", *PEERS)]
+    ours = [name for name in names if name not in PEERS]
     rows = []
     for title, (load, runs) in results.items() if peers else ():
         peer = max(peers, key=lambda name, runs=runs: middle(runs[name], "rate"))
