@@ -12,7 +12,7 @@ import click
 
 from bench.common import PEERS, front, installed, print_table
 from etcd_retry_proxy._lab.cluster import Cluster
-from etcd_retry_proxy._lab.faults import PATH_FAULTS, strike
+from etcd_retry_proxy._lab.faults import GRAY_FAULTS, PATH_FAULTS, strike
 from etcd_retry_proxy._lab.relay import Relay
 from tests.support import eventually
 from tests.support.kubernetes import Apiserver
@@ -96,10 +96,12 @@ async def _rows(names, faults, *, relayed):
 @click.option("--fault", "faults", type=click.Choice(list(FAULTS)), multiple=True, default=list(FAULTS))
 def main(names, faults):
     async def measure():
-        rows = []
-        for relayed in (False, True):
-            if chosen := [fault for fault in faults if (fault in PATH_FAULTS) == relayed]:
-                rows += await _rows(names, chosen, relayed=relayed)
+        sudden = [fault for fault in faults if fault not in GRAY_FAULTS]
+        rows = await _rows(names, sudden, relayed=False) if sudden else []
+        # Each meets fresh proxies, because a member that keeps falling sick is avoided for minutes.
+        for fault in faults:
+            if fault in GRAY_FAULTS:
+                rows += await _rows(names, [fault], relayed=fault in PATH_FAULTS)
         return rows
 
     title = "Failed requests / requests over 3 s / p99 latency of the requests that met a strike"

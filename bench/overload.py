@@ -24,12 +24,12 @@ async def overload(cluster):
         logged = len(proxy.logs())
 
         async def steady(load, seconds, **flags):
-            figures = await loadgen(proxy.url, load, connections=8, duration=f"{seconds}s", **flags)
+            figures = await loadgen(proxy.url, load, concurrency=8, duration=f"{seconds}s", **flags)
             # In the first seconds the queue fills, and nothing is refused yet.
             return figures | {"rate": mean(figures["per_second"][seconds // 3 : seconds])}
 
         for _ in range(ROUNDS):
-            limited = await steady("read", SECONDS, concurrency=600, health=True)
+            limited = await steady("saturate", SECONDS, health=True, **{"in-flight": 600})
             peaks.append(peak := limited["rate"])
             runs["600 in flight, kube-apiserver's default limit"].append(limited | {"peak": peak})
             for factor in (1.5, 2):

@@ -287,7 +287,7 @@ class _Direction:
         if delay_seconds or self._under_way:
             self._under_way.append(data)
             asyncio.get_running_loop().call_later(delay_seconds, self._arrive, writer)
-        else:
+        elif not writer.is_closing():
             writer.write(data)
 
     def _arrive(self, writer: asyncio.StreamWriter) -> None:

@@ -34,10 +34,11 @@ const (
 
 var (
 	target      = flag.String("target", "", "HOST:PORT or unix:///PATH")
-	load        = flag.String("load", "read", "seed, read, write, list, watch, hold, offer or flood")
-	concurrency = flag.Int("concurrency", 1, "calls in flight")
+	load        = flag.String("load", "read", "seed, read, write, list, watch, hold, saturate, offer or flood")
+	concurrency = flag.Int("concurrency", 1, "calls in flight; for saturate and offer, connections")
 	connections = flag.Int("connections", 1, "connections to spread calls and watches over")
 	watches     = flag.Int("watches", 0, "quiet watches to keep open, each on a stream of its own")
+	inFlight    = flag.Int("in-flight", 0, "calls in flight, for saturate")
 	rate        = flag.Int("rate", 0, "calls a second, for offer and flood")
 	duration    = flag.Duration("duration", time.Second, "how long to run")
 	checkHealth = flag.Bool("health", false, "also read four times a second, as kube-apiserver's health check does")
@@ -264,9 +265,11 @@ func main() {
 			fmt.Println("holding")
 			must(io.ReadAll(os.Stdin))
 		case "offer":
-			workers = append(workers, func() {
-				atRate(*rate, &results, func(n int) error { return read(kv(n), time.Minute) })
-			})
+			reader := dialBare()
+			workers = append(workers, func() { reader.offer(float64(*rate)/float64(*concurrency), &results) })
+		case "saturate":
+			reader := dialBare()
+			workers = append(workers, func() { reader.keepInFlight(*inFlight / *concurrency, &results) })
 		case "flood":
 			megabyte := make([]byte, 1_000_000)
 			workers = append(workers, func() {
