@@ -30,6 +30,8 @@ _CUT_SHORT: Final = _ours(Code.INTERNAL, "unexpected EOF")
 _CROWDED_OUT: Final = _ours(
     Code.UNAVAILABLE, "etcd-retry-proxy: this connection's calls hold too much memory"
 )
+# In an overload, what a refusal costs is taken from the calls that could be answered.
+_REFUSAL: Final = heads.trailers_block(outcomes.HOLD_FULL)
 _NOT_GRPC: Final = b"Only gRPC is served over HTTP/2. Use HTTP/1.1 for etcd's other routes.\n"
 
 
@@ -254,7 +256,10 @@ class ServedCall(MessageStream):
             # code makes it try again. Only a repeatable call is answered in parts, so that is safe.
             self.reset(Error.REFUSED_STREAM)
             return
-        trailers = heads.OK_TRAILERS if failure is None else heads.trailers_block(failure)
+        if failure is None:
+            trailers = heads.OK_TRAILERS
+        else:
+            trailers = _REFUSAL if failure is outcomes.HOLD_FULL else heads.trailers_block(failure)
         if self.queued_bytes:
             self._unread = True
             self.connection.unread_replies += 1
