@@ -51,7 +51,7 @@ spec:
       resources:
         requests:
           cpu: 250m
-          memory: 256Mi
+          memory: 192Mi
       securityContext:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true

@@ -136,7 +136,7 @@ def _split_tuning(words: tuple[str, ...]) -> tuple[tuple[str, ...], str | None]:
     help="Where to serve metrics and health. Prometheus in the cluster needs 0.0.0.0:23791.",
 )
 @click.option("--cpu-request", callback=_CPU, default="250m", help="The sidecar's CPU request.")
-@click.option("--memory-request", callback=_MEMORY, default="256Mi", help="The sidecar's memory request.")
+@click.option("--memory-request", callback=_MEMORY, default="192Mi", help="The sidecar's memory request.")
 @click.option("--revert", is_flag=True, help="Write no patches; print the manifest without the sidecar.")
 @click.option("--in-place", is_flag=True, help="With --revert, replace the manifest, which keeps its mode.")
 @click.argument("serve_flags", nargs=-1, metavar="[-- SERVE_FLAGS]")
