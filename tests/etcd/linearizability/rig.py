@@ -6,10 +6,12 @@ import random
 import re
 from collections import Counter
 
+from etcd_retry_proxy._core.cluster import endpoint
 from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._lab.relay import Relay
 from tests.etcd.linearizability.history import recording
 from tests.support import eventually
+from tests.support.constants import replaced_constants
 
 MODES = {"default": (), "exactly-once": ("--exactly-once",)}
 _PUT = re.compile(rb"(plain|guarded)-\d+-\d+")
@@ -17,6 +19,8 @@ _PUT = re.compile(rb"(plain|guarded)-\d+-\d+")
 
 _ANY_CALL = re.compile(rb"/[0-9a-f]{8}/\d")
 _PATIENCE_SECONDS = 60
+# Every member relapses here, so the proxies would soon avoid each for minutes, and stop moving between them.
+_SHORT_PENALTIES = {"_LONGEST_PENALTY_SECONDS": 5.0}
 
 
 class Rig:
@@ -38,10 +42,11 @@ class Rig:
 
     async def __aenter__(self):
         async with contextlib.AsyncExitStack() as stack:
+            env = stack.enter_context(replaced_constants(endpoint, _SHORT_PENALTIES))
             for group in (self.steady, self.mortal):
                 for mode, flags in MODES.items():
                     relay = await stack.enter_async_context(Relay(self.cluster.urls))
-                    group[mode] = await stack.enter_async_context(Proxy(relay.endpoints, *flags))
+                    group[mode] = await stack.enter_async_context(Proxy(relay.endpoints, *flags, env=env))
                     self._relays[group[mode]] = relay
             self._stack = stack.pop_all()
         return self

@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import os
-import tempfile
 from collections import Counter
-from pathlib import Path
 from typing import NamedTuple
 
 import grpc
@@ -15,8 +12,10 @@ from grpc.aio import AioRpcError
 from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._lab.relay import Relay
+from etcd_retry_proxy._members import slots
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, eventually
+from tests.support.constants import replaced_constants
 from tools import toolchain
 
 RECEIPTS = b"/etcd-retry-proxy/"
@@ -103,11 +102,7 @@ async def open_rig(*flags, etcd_flags=(), version=None, constants=None):
     async with contextlib.AsyncExitStack() as stack:
         enter, env = stack.enter_async_context, {}
         if constants:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-            Path(folder, "sitecustomize.py").write_text(
-                f"from etcd_retry_proxy._members import slots\nvars(slots).update({constants!r})\n"
-            )
+            env = stack.enter_context(replaced_constants(slots, constants))
         cluster = await enter(one_member(*etcd_flags, version=version))
         relay = await enter(Relay(cluster.urls))
         proxy = await enter(Proxy(relay.endpoints, "--exactly-once", *flags, env=env))
