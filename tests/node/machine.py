@@ -45,7 +45,8 @@ _KUBELET = {
     "imageGCHighThresholdPercent": 100,
     "evictionHard": {"memory.available": "0%"},
 }
-_UNMET_CHECKS = ["SystemVerification", "Swap"]
+# The nodes run no CoreDNS either.
+_UNMET_CHECKS = ["SystemVerification", "Swap", "CoreDNSUnsupportedPlugins", "CoreDNSMigration"]
 _REGISTRATION = {"ignorePreflightErrors": _UNMET_CHECKS, "taints": []}
 
 
@@ -237,12 +238,15 @@ class Api:
     def __init__(self, machine, address=None, port=6443):
         self._machine = machine
         self._url = f"https://{address or machine.address}:{port}"
+        # A hosted kube-apiserver lacks the role binding that kubeadm makes for the usual administrator.
+        self._kubeconfig = f"/etc/kubernetes/{'super-admin' if address else 'admin'}.conf"
 
     async def __aenter__(self):
-        await self._machine.sh("""
+        script = """
             field() { kubectl config view --raw -o "jsonpath={.users[0].user.client-$1-data}" | base64 -d; }
             { field certificate; field key; } > /root/admin.pem
-        """)
+        """
+        await self._machine.sh(script, KUBECONFIG=self._kubeconfig)
         context = ssl.create_default_context(cafile=self._machine.file("/etc/kubernetes/pki/ca.crt"))
         # A hosted kube-apiserver borrows the node's certificate, which does not name the pod.
         context.check_hostname = False

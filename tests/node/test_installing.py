@@ -31,6 +31,7 @@ async def assert_the_check_fails(node):
 async def assert_mistakes_are_named(node):
     write = 'kubeadm-patches --image "$IMAGE"'
     check = f"check --cert {PKI}/apiserver-etcd-client.crt --key {PKI}/apiserver-etcd-client.key"
+    check += " --listen unix:///tmp/etcd.sock"
     for mistake, words in (
         (f"{write} --endpoints http://{node.address}:2379", "would not start"),
         (f"{write} --metrics-listen 0.0.0.0:6443", "needed by both"),

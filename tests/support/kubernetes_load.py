@@ -38,7 +38,11 @@ class KubernetesLoad(Users):
 
     async def __aenter__(self):
         await super().__aenter__()
-        await self.progress()
+        try:
+            await self.progress()
+        except BaseException as failure:
+            await super().__aexit__(type(failure))
+            raise
         return self
 
     async def __aexit__(self, failure, *_):
