@@ -9,7 +9,7 @@ from etcd_retry_proxy._check.verdicts import judge
 from etcd_retry_proxy._check.visit import Visit, Visitor
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._ports import Pem
-from etcd_retry_proxy._transport.grpcio import dial
+from etcd_retry_proxy._transport import transport_of
 
 
 def check_reach(settings: Settings, timeout: float, data_prefix: str | None = None) -> Iterator[Finding]:
@@ -24,6 +24,7 @@ def check_reach(settings: Settings, timeout: float, data_prefix: str | None = No
 
 
 async def _visit_all(settings: Settings, pem: Pem, timeout: float, data_prefix: str) -> list[Visit]:
+    dial = transport_of(settings).dial
     visitors = (
         Visitor(settings, address, dial(address, pem, settings), timeout) for address in settings.endpoints
     )

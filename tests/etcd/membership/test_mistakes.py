@@ -1,4 +1,4 @@
-"""An endpoint that cannot work is explained in the same words in the log and in `status`."""
+"""An endpoint that cannot work is explained in the same words in the log, in `status` and by `check`."""
 
 import asyncio
 
@@ -7,6 +7,7 @@ from grpc import aio
 
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from tests.etcd.membership.looking import endpoints
+from tests.etcd.security.commands import check
 from tests.support import Authority, eventually
 
 
@@ -54,5 +55,9 @@ async def test_each_mistake_is_named(shared_cluster, make_cluster, make_proxy, a
             return True
 
         await eventually(says_all)
+        checked = await check(f"--endpoints={','.join(causes)}", *flags, f"--listen={proxy.url}")
+        for url, cause in causes.items():
+            said = [line for line in checked.output.splitlines() if url in line]
+            assert any(cause.removeprefix("it ") in line for line in said), checked.output
 
     await asyncio.gather(*(explains(flags, causes) for flags, causes in mistakes.items()))
