@@ -17,6 +17,7 @@ from etcd_retry_proxy._transport.native import tls
 from etcd_retry_proxy._transport.native.calls import MemberConnection, Owner
 from etcd_retry_proxy._transport.native.wire import Wire
 
+_ALERT_SECONDS: Final = 0.5
 _PEER_PORT: Final = "is this the peer port? etcd serves clients on 2379 by default, and peers on 2380"
 _WRONG_NAME: Final = (62, 64)  # X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH.
 _OUT_OF_DATE: Final = (9, 10)  # X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED.
@@ -169,6 +170,8 @@ class Dialler:
         if wire.first_bytes:
             return "the server does not speak gRPC"
         if self._address.scheme == "https":
+            if "ALERT" in (reason := await self._reason_given_to_silence(place)):
+                return self._explain_alert(reason)
             return (
                 "the member closed the connection after the TLS handshake; "
                 f"does it accept our --cert, and {_PEER_PORT}"
@@ -187,6 +190,22 @@ class Dialler:
             f"the TLS handshake failed ({alert}); "
             "compare --tls-min-version, --cipher-suites and --cert with what the member requires"
         )
+
+    async def _reason_given_to_silence(self, place: Place) -> str:
+        """A member that closes with our first bytes unread resets the connection, and its alert is lost."""
+        reader = asyncio.StreamReader()
+        try:
+            async with asyncio.timeout(_ALERT_SECONDS):
+                context = tls.toward_members(self._pem, self._settings)
+                protocol = asyncio.StreamReaderProtocol(reader)
+                transport = await self._attach(protocol, await _connect(place), context)
+                try:
+                    await reader.read(1)
+                finally:
+                    transport.abort()
+        except OSError as error:
+            return getattr(error, "reason", None) or ""
+        return ""
 
     async def _speaks_tls(self, place: Place) -> bool:
         try:
