@@ -247,6 +247,7 @@ def test_json_watch_misses_and_repeats_nothing(seen):
     ]
 
 
-def test_kubeadm_accepts_the_proxy_as_its_external_etcd(seen):
-    assert seen.preflights == [[], [], []]
+def test_kubeadm_accepts_the_proxy_as_its_external_etcd(seen, etcd_version):
+    # kubeadm wants etcd 3.5 or later, and must learn the true version.
+    assert seen.preflights == 3 * [["ExternalEtcdVersion"] if etcd_version < (3, 5) else []]
     assert seen.refused_preflight == ["ExternalEtcdVersion"]

@@ -15,7 +15,8 @@ async def seconds_for(call):
 
 
 async def test_slow_disk_delays_each_sync_and_starved_member_stops_and_runs_in_turn(make_cluster, connect):
-    (member,) = (await make_cluster(1, slowable_disks=True)).members
+    # A lone member of etcd 3.4 acknowledges a write before it has synced it.
+    (member,) = (await make_cluster(1, version="3.6", slowable_disks=True)).members
     client, process = await connect(member), psutil.Process(member.process.pid)
 
     async def quick_syncs_and_all():

@@ -20,7 +20,9 @@ async def not_etcd():
     await server.stop(None)
 
 
-async def test_each_mistake_is_named(shared_cluster, make_cluster, make_proxy, authority, not_etcd, tmp_path):
+async def test_each_mistake_is_named(
+    shared_cluster, make_cluster, make_proxy, authority, not_etcd, tmp_path, etcd_version
+):
     (secure,) = (await make_cluster(1, tls=authority.cluster_tls())).members
     plain, other, _ = shared_cluster.members
     (tmp_path / "stranger").mkdir()
@@ -43,6 +45,8 @@ async def test_each_mistake_is_named(shared_cluster, make_cluster, make_proxy, a
             secure.url: "does not accept our client certificate"
         },
     }
+    if etcd_version < (3, 5):
+        del mistakes[()][other.peer_url]  # That etcd serves clients on its peer port too.
 
     async def explains(flags, causes):
         proxy = await make_proxy(list(causes), *flags, listen="unix", ready=False)

@@ -69,7 +69,9 @@ def lags(member: Member, now: float) -> bool:
 def slows_writes(leader: Member, serving: Sequence[Member], now: float) -> bool:
     """Status needs no quorum and no disk. If that is slow everywhere too, the leader is not to blame."""
     return leader.leading_delays.persist(now) and any(
-        (member.status_probes.usual or 0) * _LATE_RATIO < SLOW_WRITE_SECONDS for member in serving
+        (status.usual or 0) * _LATE_RATIO < SLOW_WRITE_SECONDS
+        and (status.longest(now - RECENT_SECONDS) or 0) < SLOW_WRITE_SECONDS
+        for status in (member.status_probes for member in serving)
     )
 
 
