@@ -165,7 +165,9 @@ func perform(client *clientv3.Client, op *Op, timeout time.Duration, blind bool)
 	op.Outcome = Answered
 	if err != nil {
 		op.Outcome, op.Error = Unknown, err.Error()
-		op.GaveUp = timeout < patience && time.Duration(op.Return-op.Call) >= timeout-time.Millisecond
+		// Not by the call's length: on a busy machine, much of a short timeout can pass before the call begins.
+		deadline, _ := ctx.Deadline()
+		op.GaveUp = timeout < patience && time.Until(deadline) <= time.Millisecond
 		refusals := []error{rpctypes.ErrNoLeader, rpctypes.ErrTooManyRequests, rpctypes.ErrNotLeader}
 		if slices.ContainsFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }) {
 			op.Outcome = Refused
