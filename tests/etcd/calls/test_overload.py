@@ -57,11 +57,12 @@ async def test_watch_keeps_up_with_a_rush_of_writes(shared_proxy, client, prefix
     events = []
 
     async def follow():
-        while len(events) < 1500:
+        while len(events) < 4000:
             events.extend((await watch.receive()).events)
 
     following = asyncio.create_task(follow())
-    await asyncio.gather(*await rush(shared_proxy, client, prefix, 1500))
+    # It must outlast the 100 ms for which etcd sets aside a watch that a burst has overrun.
+    await asyncio.gather(*await rush(shared_proxy, client, prefix, 4000))
     # This client reads more slowly than the proxy writes, so it gets time for what has already left.
     shared_proxy.process.freeze()
     try:

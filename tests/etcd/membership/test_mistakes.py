@@ -45,8 +45,8 @@ async def test_each_mistake_is_named(
             secure.url: "does not accept our client certificate"
         },
     }
-    if etcd_version < (3, 5):
-        del mistakes[()][other.peer_url]  # That etcd serves clients on its peer port too.
+    if etcd_version < (3, 6):
+        del mistakes[()][other.peer_url]  # These serve clients on the peer port too.
 
     async def explains(flags, causes):
         proxy = await make_proxy(list(causes), *flags, listen="unix", ready=False)
