@@ -346,6 +346,12 @@ async def locks(twins):
 
 async def maintenance(twins):
     same = twins.same
+
+    async def knows_its_storage_version():
+        return all("storageVersion" in reply.json for reply in await twins.ask("/v3/maintenance/status"))
+
+    # A new member sets it in the background.
+    await eventually(knows_its_storage_version)
     await same("maintenance/status", {})
     await same("maintenance/hash", {}, loose={"hash"})
     await same("maintenance/hashkv", {"revision": 5})
