@@ -294,3 +294,14 @@ def test_one_lucky_read_among_slow_ones_neither_ejects_a_member_nor_draws_hedges
     story.delay([1], [Probe.READ])
     story.run(3)
     assert story.ejected == {1}
+
+
+def test_a_stalled_member_whose_reads_stay_slow_comes_back_as_slow_even_if_its_status_lags():
+    story = Story()
+    story.delay([1], [Probe.READ], 1.25)
+    story.delay([1], [Probe.STATUS], 0.75)
+    story.run(3.5)
+    assert story.ejected == {1}
+    story.delay([1], seconds=0)
+    story.run(1)
+    assert story.members[1].state is State.SLOW

@@ -37,10 +37,10 @@ async def test_slow_follower_loses_reads_and_watches_and_gets_only_the_reads_bac
                 ["writes"],
             ]
             # A stall that ended at once would pass for a single pause.
-            creates = len(traffic.of("create"))
-            await eventually(lambda: "state=slow" in proxy.logs() or len(traffic.of("create")) > creates + 60)
+            creates, verdict = len(traffic.of("create")), f"endpoint={slow.url} state=slow"
+            await eventually(lambda: verdict in proxy.logs() or len(traffic.of("create")) > creates + 80)
         await eventually(lambda: proxy.metric("endpoint_state", endpoint=slow.url, state="serving"), 40)
-        assert f"endpoint={slow.url} state=slow" in proxy.logs()
+        assert verdict in proxy.logs()
         assert await traffic.goes_on() == {"read": slow.id, "event": other.id, "create": leader.id}
     assert traffic.errors == []
     assert await proxy.metric("stream_resumes_total") == 1

@@ -66,6 +66,11 @@ def lags(member: Member, now: float) -> bool:
     return waited >= STALL_SECONDS and 2 * (member.status_probes.longest(now - waited) or 0) < waited
 
 
+def is_slow_again(member: Member, sent_at: float) -> bool:
+    """Whether a slow read began after the member was given up on. A single pause delays only one read."""
+    return member.ejected_at is not None and sent_at > max(member.ejected_at, member.leaderless_at)
+
+
 def slows_writes(leader: Member, serving: Sequence[Member], now: float) -> bool:
     """Status needs no quorum and no disk. If that is slow everywhere too, the leader is not to blame."""
     return leader.leading_delays.persist(now) and any(

@@ -154,6 +154,8 @@ class Cluster:
         quick = now - sent_at < STALL_SECONDS
         if member.passing_since is None or not quick:
             member.passing_since = now
+        if member.stalled and not quick and slowness.is_slow_again(member, sent_at):
+            member.lagging = True
         if member.stalled and (quick or not self.serving):
             penalty = self.endpoints[member.endpoint].slow
             (penalty.impose if member.lagging else penalty.warn)(now)
