@@ -1,5 +1,7 @@
 """Member choice, as stories told to the core on a made-up clock."""
 
+import pytest
+
 from etcd_retry_proxy._core.cluster import silence
 from etcd_retry_proxy._core.cluster.identity import Identity
 from etcd_retry_proxy._core.cluster.member import Member, Probe, Report, State
@@ -258,6 +260,46 @@ def test_many_long_replies_excuse_a_member_and_an_occasional_one_does_not():
             story.cluster.long_reply(story.now - 0.35, megabytes << 20, story.now)
             story.run(1)
         assert story.members[1].state is state
+
+
+@pytest.mark.parametrize("busy", [1, 2], ids=["follower", "leader"])
+@pytest.mark.parametrize(("megabytes", "blamed"), [(2, True), (100, False)])
+def test_nobody_is_blamed_until_an_open_list_has_shown_its_size(busy, megabytes, blamed):
+    story = Story()
+    cluster, sent_at = story.cluster, story.now
+
+    def verdicts():
+        return story.members[busy].state is State.SLOW, cluster.leader_is_slow
+
+    cluster.list_sent("list", sent_at)
+    story.delay([busy], [Probe.READ], 0.35)
+    story.run(8)
+    assert verdicts() == (False, False)
+    cluster.long_reply(sent_at, megabytes << 20, story.now)
+    cluster.list_ended("list")
+    story.run(0.1)
+    assert verdicts() == (blamed, blamed and busy == 2)
+
+
+def test_lists_that_overlap_without_end_do_not_shield_a_slow_member():
+    story = Story()
+    story.delay([1], [Probe.READ], 0.35)
+    for number in range(8):
+        story.cluster.list_sent(number, story.now)
+        story.cluster.list_ended(number - 2)
+        story.run(0.5)
+    assert story.members[1].state is State.SLOW
+
+
+def test_list_that_is_never_answered_shields_a_slow_member_for_ten_seconds_each_time():
+    story = Story()
+    story.cluster.list_sent("list", story.now)
+    for _ in range(2):
+        story.delay([1], [Probe.READ], 0.35)
+        assert 12 <= seconds_until(story, State.SLOW) < 13
+        story.delay([1], seconds=0)
+        seconds_until(story, State.SERVING)
+        story.run(1)
 
 
 def test_connection_is_dead_only_if_the_member_answers_on_another_long_after():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import time
 
 import pytest
 
@@ -41,15 +42,27 @@ async def starved_proxy(cluster, proxy, client, relay):
         await asyncio.sleep(SECONDS)
 
 
-async def large_lists(cluster, proxy, client, relay):
-    for number in range(100):
-        await client.put(f"/large/{number}", bytes(1 << 20))
+async def list_all(client):
+    assert (await client.get("/large/", prefix=True, timeout=60)).count == 100
 
+
+async def fill(member):
+    """Store 100 MB, and have the member claim the memory for listing it.
+
+    A virtual machine can freeze a process for seconds while its host finds that memory, and a freeze is a
+    fault of that member alone.
+    """
+    for number in range(100):
+        await member.put(f"/large/{number}", bytes(1 << 20))
+    for _ in range(2):
+        await asyncio.gather(list_all(member), list_all(member))
+
+
+async def large_lists(cluster, proxy, client, relay):
     async def keep_listing():
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(SECONDS):
-                while True:
-                    assert (await client.get("/large/", prefix=True)).count == 100
+        until = time.monotonic() + SECONDS
+        while time.monotonic() < until:
+            await list_all(client)
 
     await asyncio.gather(keep_listing(), keep_listing())
 
@@ -65,6 +78,8 @@ async def distances(cluster, proxy, client, relay):
 )
 async def test_nothing_moves(make_cluster, make_relay, make_proxy, connect, prefix, trouble):
     cluster = await make_cluster(slowable_disks=trouble is slow_disks, flags=["--election-timeout=2000"])
+    if trouble is large_lists:
+        await fill(await connect(cluster.urls[0]))
     relay = await make_relay(cluster)
     proxy = await make_proxy(relay if trouble is distances else cluster)
     before = len(proxy.logs())

@@ -4,6 +4,7 @@ A member is judged by its quorum reads, because the probes ask the same of every
 Real calls decide how long is too long, and an overdue one makes the probes come faster.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Final
 
@@ -31,10 +32,19 @@ _LONGEST_OVERDUE_SECONDS: Final = 2.0
 
 
 class Bulk:
-    """The long replies of the last moments. One list of a few megabytes explains no delay, and many do."""
+    """The long replies of the last moments, and the lists that may bring more.
+
+    One list of a few megabytes explains no delay, and many do.
+    """
 
     def __init__(self) -> None:
         self._drained_at = NEVER
+        self.unanswered: dict[object, float] = {}
+        """When each list was first sent, oldest first."""
+
+    @property
+    def oldest_list_at(self) -> float:
+        return next(iter(self.unanswered.values()), math.inf)
 
     def add(self, size: int, now: float) -> bool:
         """Returns whether there are now enough to keep a member busy."""
@@ -71,9 +81,9 @@ def is_slow_again(member: Member, sent_at: float) -> bool:
     return member.ejected_at is not None and sent_at > max(member.ejected_at, member.leaderless_at)
 
 
-def slows_writes(leader: Member, serving: Sequence[Member], now: float) -> bool:
+def slows_writes(leader: Member, serving: Sequence[Member], bulk: Bulk, now: float) -> bool:
     """Status needs no quorum and no disk. If that is slow everywhere too, the leader is not to blame."""
-    return leader.leading_delays.persist(now) and any(
+    return leader.leading_delays.convict(bulk.oldest_list_at, now) and any(
         (status.usual or 0) * _LATE_RATIO < SLOW_WRITE_SECONDS
         and (status.longest(now - RECENT_SECONDS) or 0) < SLOW_WRITE_SECONDS
         for status in (member.status_probes for member in serving)

@@ -205,6 +205,12 @@ class Cluster:
         if endpoint := self.endpoints.get(member.endpoint):
             endpoint.failed_attempts += 1
 
+    def list_sent(self, call: object, now: float) -> None:
+        self._bulk.unanswered.setdefault(call, now)
+
+    def list_ended(self, call: object) -> None:
+        self._bulk.unanswered.pop(call, None)
+
     def long_reply(self, sent_at: float, size: int, now: float) -> None:
         """A big list keeps its member, the network and this process busy, and more tend to follow."""
         if self._bulk.add(size, now):
@@ -313,7 +319,8 @@ class Cluster:
             member.overdue_seconds = slowness.overdue_seconds(member, now)
             penalty = self.endpoints[member.endpoint].slow
             still_late = member.late_reads.ended_after(now - _SUSPICIOUS_SECONDS)
-            if (member.late_reads.persist(now) or penalty.lasts(now)) and still_late:
+            convicted = member.late_reads.convict(self._bulk.oldest_list_at, now)
+            if (convicted or penalty.lasts(now)) and still_late:
                 penalty.impose(now)
             if member.state is State.SERVING and penalty.lasts(now):
                 member.state = State.SLOW
@@ -332,7 +339,7 @@ class Cluster:
         if self.leader_id not in (0, self._last_leader_id):
             self._depose(self._last_leader_id, now)
             self._last_leader_id, self._leader_slow_at = self.leader_id, NEVER
-        if self.leader is not None and slowness.slows_writes(self.leader, serving, now):
+        if self.leader is not None and slowness.slows_writes(self.leader, serving, self._bulk, now):
             self._leader_slow_at = now
         self.leader_is_slow = now - self._leader_slow_at < _SLOW_LEADER_SECONDS
 

@@ -1,5 +1,6 @@
 """How long one member's answers have taken over the last few seconds."""
 
+import math
 from collections import deque
 from typing import Final, NamedTuple
 
@@ -9,6 +10,7 @@ WINDOW_SECONDS: Final = 5.0
 _LONGEST_COUNTED_SECONDS: Final = 0.35
 _PERSISTENT_TOTAL_SECONDS: Final = 1.4
 _PERSISTENT_SPAN_SECONDS: Final = 2.0
+_LONGEST_WAIT_FOR_LISTS_SECONDS: Final = 10.0
 _MEDIAN_OF: Final = 100
 
 
@@ -59,11 +61,12 @@ class Timings:
 class Delays:
     """The stretches of time in which a member kept us waiting. They never overlap."""
 
-    __slots__ = ("_counted_until", "_stretches")
+    __slots__ = ("_counted_until", "_persisting_since", "_stretches")
 
     def __init__(self) -> None:
         self._stretches: deque[tuple[float, float]] = deque()
-        self._counted_until = float("-inf")
+        self._counted_until = -math.inf
+        self._persisting_since = math.inf
 
     def add(self, start: float, end: float) -> None:
         if start >= self._counted_until:
@@ -79,7 +82,19 @@ class Delays:
     def ended_after(self, moment: float) -> bool:
         return bool(self._stretches) and self._stretches[-1][1] > moment
 
-    def persist(self, now: float) -> bool:
+    def convict(self, oldest_list_at: float, now: float) -> bool:
+        """Whether they persist, and no unanswered list may yet excuse them.
+
+        A list's size shows only in its reply. Lists that come after the delays have persisted are not waited
+        for, because a slow member of a busy cluster always has one open.
+        """
+        if not self._persist(now):
+            self._persisting_since = math.inf
+            return False
+        since = self._persisting_since = min(self._persisting_since, now)
+        return oldest_list_at > since or now - since >= _LONGEST_WAIT_FOR_LISTS_SECONDS
+
+    def _persist(self, now: float) -> bool:
         """Whether they have kept coming for some seconds, and add up to a good part of that time."""
         stretches = self._stretches
         while stretches and now - stretches[0][1] > WINDOW_SECONDS:

@@ -79,19 +79,6 @@ Step = Attempt | Wait | Reply | Failure
 class Delivery:
     """A stuck attempt stays open beside the next, since it may be only slow."""
 
-    # Defaults that the usual call never sets.
-    attempt_seconds: float | None = None
-    """Each attempt's own time limit, for a method on which etcd sets none."""
-    last_failure: Failure | None = None
-    _last_verdict: Verdict | None = None
-    _last: Attempt | None = None
-    _failures = 0
-    _not_before = 0.0
-    _held_since: float | None = None
-    _hedged = False
-    _checked: Member | None = None
-    _token_refused_by: tuple[int, ...] = ()
-
     def __init__(
         self,
         world: World,
@@ -112,6 +99,17 @@ class Delivery:
         self.story = story
         self.ledger = Ledger(plan.safety, request)
         self._open: list[Attempt] = []
+        self.attempt_seconds: float | None = None
+        """Each attempt's own time limit, for a method on which etcd sets none."""
+        self.last_failure: Failure | None = None
+        self._last_verdict: Verdict | None = None
+        self._last: Attempt | None = None
+        self._failures = 0
+        self._not_before = 0.0
+        self._held_since: float | None = None
+        self._hedged = False
+        self._checked: Member | None = None
+        self._token_refused_by: tuple[int, ...] = ()
 
     @property
     def last_member(self) -> Member | None:
@@ -170,6 +168,8 @@ class Delivery:
         if self._held_since is not None:
             self._leave_hold(self._held_since, now)
         ledger, plan = self.ledger, self.plan
+        if plan.may_be_long:
+            self._world.cluster.list_ended(self)
         if (
             self.story.trouble
             and (ledger.overlapped or ledger.in_doubt)
@@ -280,6 +280,8 @@ class Delivery:
         self._open.append(attempt)
         if not is_check:
             self.ledger.sent()
+        if self.plan.may_be_long:
+            cluster.list_sent(self, now)
         return attempt
 
     def _may_retry(self, last: Attempt, member: Member, now: float) -> bool:

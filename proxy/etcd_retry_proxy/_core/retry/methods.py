@@ -59,6 +59,8 @@ class Plan:
     """Its reply cannot be older than any that was given before it was sent."""
     quick: bool = False
     """It asks for little work, so the time that it takes says something of the member."""
+    may_be_long: bool = False
+    """Its reply can be of any size, and a member that builds a large one is slow at everything else."""
     blocks: bool = False
     """Waits on other clients by design, so no amount of silence means that it is stuck."""
     check: Check | None = None
@@ -75,8 +77,8 @@ class Plan:
 
 
 READ: Final = Plan(Route.FIRST, Safety.REPEATABLE, linearizable=True, quick=True)
-LIST: Final = Plan(Route.FIRST, Safety.REPEATABLE, linearizable=True)
-LOCAL_READ: Final = Plan(Route.LOCAL, Safety.REPEATABLE)
+LIST: Final = Plan(Route.FIRST, Safety.REPEATABLE, linearizable=True, may_be_long=True)
+LOCAL_READ: Final = Plan(Route.LOCAL, Safety.REPEATABLE, may_be_long=True)
 REPEATABLE: Final = Plan(Route.LEADER, Safety.REPEATABLE)
 WRITE: Final = Plan(Route.SURE_LEADER, Safety.WRITE)
 KEY_WRITE: Final = replace(WRITE, linearizable=True, quick=True)
