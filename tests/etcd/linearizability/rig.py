@@ -11,7 +11,7 @@ from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._lab.relay import Relay
 from tests.etcd.linearizability.history import recording
 from tests.support import eventually
-from tests.support.constants import replaced_constants
+from tests.support.patching import replaced_constants
 
 MODES = {"default": (), "exactly-once": ("--exactly-once",)}
 _PUT = re.compile(rb"(plain|guarded)-\d+-\d+")

@@ -15,7 +15,7 @@ from etcd_retry_proxy._lab.relay import Relay
 from etcd_retry_proxy._members import slots
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, eventually
-from tests.support.constants import replaced_constants
+from tests.support.patching import replaced_constants
 from tools import toolchain
 
 RECEIPTS = b"/etcd-retry-proxy/"

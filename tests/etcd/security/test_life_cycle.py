@@ -12,6 +12,7 @@ from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.scrape import http_get
 from tests.etcd.security.refusal import refusal
 from tests.support import eventually, reaches
+from tests.support.patching import running_first
 
 # Python imports this at start-up. The handler runs on the event loop's thread, and stalls no other.
 STALL_ON_SIGUSR1 = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(600))"
@@ -26,9 +27,9 @@ async def status_of(proxy, path):
 
 
 async def test_livez_ignores_etcd_and_fails_when_the_event_loop_is_stuck(make_proxy, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(STALL_ON_SIGUSR1)
+    env = running_first(STALL_ON_SIGUSR1, tmp_path)
     nothing = f"http://{HOST}:{free_port()}"
-    proxy = await make_proxy(nothing, "--retry-window=100ms", env={"PYTHONPATH": str(tmp_path)}, ready=False)
+    proxy = await make_proxy(nothing, "--retry-window=100ms", env=env, ready=False)
     await eventually(lambda: proxy.metric("endpoint_state", state="down"))
     assert (await proxy.get("/readyz"))[0] == 503
     assert (await proxy.get("/livez"))[0] == 200

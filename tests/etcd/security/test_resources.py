@@ -18,6 +18,7 @@ from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.scrape import Metrics, http_get
 from etcd_retry_proxy._telemetry.http_server import MAX_THREADS
 from tests.support import eventually
+from tests.support.patching import running_first
 
 LINES = 3000
 # Python imports this at start-up. The handler runs on the event loop's thread, and logs 3 MB.
@@ -31,15 +32,13 @@ class Unread:
     """A proxy whose stderr is a pipe that was full before it started."""
 
     def __init__(self, endpoints, folder):
-        (folder / "sitecustomize.py").write_text(FLOOD_ON_SIGUSR1)
         self.url, self.admin = f"http://{HOST}:{free_port()}", f"{HOST}:{free_port()}"
         self.pipe, stderr = os.pipe()
         os.write(stderr, b"\n" * fcntl.fcntl(stderr, fcntl.F_GETPIPE_SZ))
         os.set_blocking(self.pipe, False)
         flags = (f"--endpoints={endpoints}", f"--listen={self.url}", f"--metrics-listen={self.admin}")
-        path = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
         command = [sys.executable, "-m", "etcd_retry_proxy", "serve", *flags]
-        self.child = subprocess.Popen(command, stderr=stderr, env={"PYTHONPATH": path})
+        self.child = subprocess.Popen(command, stderr=stderr, env=running_first(FLOOD_ON_SIGUSR1, folder))
         os.close(stderr)
 
     async def dropped(self):
