@@ -5,12 +5,15 @@ ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 FROM ${PYTHON_IMAGE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ONLY_BINARY=:all:
 WORKDIR /src
+# Without a C compiler the image still works, at about twice the CPU for a call.
+RUN command -v gcc || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev) \
+    || echo "No C compiler could be installed, so the call path will run interpreted."
 COPY deploy/image/ ./
 # The environment that ships has no pip of its own. --no-deps keeps out whatever is not pinned.
 RUN python -m pip install --no-deps --requirement build-requirements.txt \
     && python -m venv --without-pip /opt/etcd-retry-proxy \
     && python -m pip --python /opt/etcd-retry-proxy/bin/python install --no-deps --requirement requirements.txt
-COPY pyproject.toml README.md ./
+COPY pyproject.toml hatch_build.py README.md ./
 COPY proxy/ proxy/
 RUN python -m hatchling build --target wheel \
     && python -m pip --python /opt/etcd-retry-proxy/bin/python install --no-deps dist/*.whl \

@@ -9,20 +9,28 @@ BIN := .venv/bin
 PROTOS := etcd_retry_proxy/_wire/etcd etcd_retry_proxy/_gateway/api
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(PROTOS:%=protos/%.proto)
 
+# The package as `pip install .` leaves it. The editable install in .venv is never compiled.
+COMPILED := PYTHONPATH='$(CURDIR)/build/compiled'
+# A worker takes one file at a time, so a module's servers start once, and no worker is left with a long queue.
+PYTEST_COMPILED := $(COMPILED) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -m 'not interpreted'
+BENCHMARKS ?= throughput call_cost footprint overload cold_start watch_streams watch_recovery reaction \
+	apiserver_faults
+
 .PHONY: check test bench soak fuzz test-matrix test-node dist lint tools demo protos
 
 check: lint
 	$(BIN)/pytest -n auto --maxprocesses $(WORKERS) tests/unit tests/simulation $(PYTEST_ARGS)
 
-test: tools lint
-	$(BIN)/pytest -n $(WORKERS) $(PYTEST_ARGS)
+test: tools lint build/compiled
+	$(BIN)/pytest -n $(WORKERS) tests/unit tests/simulation
+	$(PYTEST_COMPILED) $(PYTEST_ARGS)
 
-# What differs between etcd's releases shows without kube-apiserver or a fresh install.
-test-matrix: .venv/.dev
+# Only tests/etcd uses the etcd that ETCD_VERSION names, apart from the tests of kube-apiserver.
+test-matrix: build/compiled
 	set -e; for version in $(or $(VERSIONS),3.4 3.5 3.6 3.7); do \
 		export ETCD_VERSION=$$version; \
 		$(BIN)/python -m tools.toolchain; \
-		$(BIN)/pytest -n $(WORKERS) tests/etcd --ignore tests/etcd/test_install.py $(PYTEST_ARGS); \
+		$(PYTEST_COMPILED) tests/etcd --ignore tests/etcd/test_install.py $(PYTEST_ARGS); \
 	done
 
 # Needs root and debootstrap. pyproject.toml keeps these tests out of every other run.
@@ -33,17 +41,16 @@ test-node: .venv/.dev
 dist: .venv/.dev
 	$(BIN)/python -m tools.dist $(if $(UPGRADE),--upgrade)
 
-bench: tools
-	set -e; for name in throughput call_cost footprint overload cold_start watch_streams watch_recovery \
-			reaction apiserver_faults; do \
-		$(BIN)/python -m bench.$$name; \
-	done
+bench: tools build/compiled
+	set -e; for name in $(BENCHMARKS); do $(COMPILED) $(BIN)/python -m bench.$$name $(BENCH_ARGS); done
 
-soak: .venv/.dev
-	$(BIN)/python -m tests.etcd.linearizability.soak --duration '$(or $(DURATION),30m)'
+soak: build/compiled
+	$(COMPILED) $(BIN)/python -m tests.etcd.linearizability.soak --duration '$(or $(DURATION),30m)'
 
-fuzz: .venv/.dev .venv/.fuzz
+# The fuzzer sees the coverage of interpreted code only. The compiled code then gets all that it found.
+fuzz: .venv/.fuzz build/compiled
 	$(BIN)/python -m tests.fuzz --duration '$(or $(DURATION),20m)'
+	$(COMPILED) $(BIN)/python -m tests.fuzz --replay .fuzz/corpus
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -65,6 +72,13 @@ demo: .venv/.demo
 
 protos: .venv/.dev
 	$(PROTOC) --python_out=proxy --pyi_out=proxy
+
+build/compiled: hatch_build.py pyproject.toml $(shell find proxy -name '*.py') | .venv/.dev
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ .
+	@ls $@/etcd_retry_proxy/*.so >/dev/null 2>&1 || { rm -r $@; \
+		echo "The call path was not compiled. That needs gcc and Python's headers; 'make dist' shows the cause."; \
+		exit 1; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

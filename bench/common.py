@@ -23,7 +23,13 @@ from tests.support import run
 from tools import toolchain
 
 PEERS = ("grpc-proxy", "envoy")
-OURS = {"proxy": (), "exactly-once": ("--exactly-once",), "grpcio": ("--transport=grpcio",)}
+OURS = {
+    "proxy": (),
+    "exactly-once": ("--exactly-once",),
+    "interpreted": (),
+    "grpcio": ("--transport=grpcio",),
+}
+_SOURCE = Path(__file__).parents[1] / "proxy"
 
 
 class Front(NamedTuple):
@@ -61,6 +67,7 @@ async def front(name, cluster, *, urls=None, identity=None, source=None):
     if name == "direct":
         yield Front(",".join(urls))
     elif name in OURS:
+        source = source or (_SOURCE if name == "interpreted" else None)
         tls = [*identity.client_flags, "--allow-unauthenticated-clients"] if identity else []
         async with Proxy(urls, *OURS[name], *tls, env=source and {"PYTHONPATH": str(source)}) as proxy:
             yield Front(proxy.url, proxy.process.pid, proxy)

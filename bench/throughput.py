@@ -198,8 +198,9 @@ def _package_folder(ctx, param, folder):
     "names",
     type=click.Choice(installed(["direct", *PEERS, *OURS])),
     multiple=True,
-    default=installed(["direct", *PEERS, *MODES]),
-    help="Repeatable. By default all but grpcio, which is the proxy with --transport grpcio.",
+    default=installed(["direct", *PEERS, *MODES, "interpreted"]),
+    help="Repeatable. interpreted is the proxy with nothing compiled. grpcio, left out by default, is the "
+    "proxy with --transport grpcio.",
 )
 @click.option(
     "--load",

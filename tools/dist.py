@@ -20,8 +20,10 @@ def build(project: Path, *, upgrade: bool) -> list[Path]:
     dist, image = project / "dist", project / "deploy/image"
     for earlier in dist.glob("etcd_retry_proxy-*.whl"):
         earlier.unlink()
-    _python("build", "--wheel", "--outdir", dist, project)
+    output = _python("build", "--wheel", "--outdir", dist, project)
     [wheel] = dist.glob("etcd_retry_proxy-*.whl")
+    if wheel.name.endswith("-any.whl"):
+        print(output, file=sys.stderr)  # It says why nothing was compiled.
 
     builders = tomllib.loads((project / "pyproject.toml").read_text())["build-system"]["requires"]
     for name, purpose, needs in (
@@ -34,7 +36,7 @@ def build(project: Path, *, upgrade: bool) -> list[Path]:
 
 
 def _resolve(needs: list[str] | list[Path], pinned: Path | None) -> list[str]:
-    # The image has no compiler, so only wheels will do.
+    # The Dockerfile builds no package but ours, so only wheels will do.
     options = ["--dry-run", "--ignore-installed", "--only-binary=:all:", "--quiet", "--report=-"]
     if pinned:
         options.append(f"--constraint={pinned}")

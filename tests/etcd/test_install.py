@@ -9,10 +9,13 @@ import pytest
 
 from etcd_retry_proxy._lab.ports import free_port
 from etcd_retry_proxy._lab.process import Process
-from tests.support import eventually, run
+from tests.support import QUICK_COMPILE, eventually, run
 from tools import toolchain
 
 CHECKOUT = Path(__file__).parents[2]
+
+# Each step has its own limit, and a busy machine needs more for all of them than a test usually gets.
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,11 @@ async def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def only_what_is_installed(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 @pytest.fixture
 def home(tmp_path):
     """What a fresh machine offers: no etcd on PATH and nothing in the cache."""
@@ -43,12 +51,12 @@ async def install(folder, requirement):
     """Install into a new environment. Returns the command."""
     await run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
     pip = (sys.executable, "-m", "pip", "--python", folder / "venv/bin/python")
-    await run(*pip, "install", "--no-compile", requirement, timeout=200)
+    await run(*pip, "install", "--no-compile", requirement, timeout=400)
     assert "grpcio-tools" not in (await run(*pip, "freeze")).stdout.replace("_", "-")
     return folder / "venv/bin/etcd-retry-proxy"
 
 
-async def check_serve(program, cluster, connect, folder, key):
+async def check_serve(program, cluster, connect, folder, key, *, compiled):
     url = f"http://127.0.0.1:{free_port()}"
     flags = [
         f"--endpoints={cluster.endpoints}",
@@ -64,15 +72,17 @@ async def check_serve(program, cluster, connect, folder, key):
         code = await proxy.stop()
         print(proxy.output())
     assert code == 0
+    assert f"compiled={str(compiled).lower()}" in proxy.output()
 
 
 async def test_wheel_serves_and_runs_the_demo_on_a_given_etcd(
     repository, shared_cluster, connect, prefix, tmp_path, home
 ):
-    await run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository)
+    build = (sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository)
+    await run(*build, env=QUICK_COMPILE, timeout=500)
     program = await install(tmp_path, next(tmp_path.glob("*.whl")))
     assert re.fullmatch(r"etcd-retry-proxy, version \d\S+\n", (await run(program, "--version")).stdout)
-    await check_serve(program, shared_cluster, connect, tmp_path, prefix)
+    await check_serve(program, shared_cluster, connect, tmp_path, prefix, compiled=True)
 
     without_etcd = await run(program, "demo", check=False, cwd=tmp_path, env=home)
     assert without_etcd.returncode == 1
@@ -89,14 +99,15 @@ async def test_wheel_serves_and_runs_the_demo_on_a_given_etcd(
         await demo.stop()
 
 
-async def test_git_url_serves_and_runs_the_demo_on_a_fetched_etcd(
-    repository, shared_cluster, connect, prefix, tmp_path, home
+async def test_git_url_with_no_compiler_serves_and_runs_the_demo_on_a_fetched_etcd(
+    repository, shared_cluster, connect, prefix, tmp_path, home, monkeypatch
 ):
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
     # The pip that comes with Python 3.11 wants a host in the URL.
     url = repository.as_uri().replace("file://", "git+file://localhost")
     program = await install(tmp_path, f"etcd-retry-proxy[demo] @ {url}")
-    await check_serve(program, shared_cluster, connect, tmp_path, prefix)
+    await check_serve(program, shared_cluster, connect, tmp_path, prefix, compiled=False)
 
-    output = (await run(program, "demo", cwd=tmp_path, env=home)).stdout
+    output = (await run(program, "demo", cwd=tmp_path, env=home, timeout=300)).stdout
     assert "etcd 3.4.16 is at" in output
     assert re.search(r"^Leader killed +2 +[1-9]", output, re.MULTILINE), output

@@ -19,13 +19,14 @@ _FOLDER = Path(".fuzz")
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__.splitlines()[0])
     parser.add_argument("--duration", type=durationpy.from_str, default="20m", help="such as 90s or 20m")
-    parser.add_argument("--replay", type=Path, metavar="FILE", help="run one saved input")
+    parser.add_argument("--replay", type=Path, metavar="PATH", help="run a saved input, or a folder of them")
     options = parser.parse_args()
     with atheris.instrument_imports(include=["etcd_retry_proxy"]):
         from tests.fuzz import targets
 
     if options.replay:
-        targets.run(options.replay.read_bytes())
+        for file in options.replay.iterdir() if options.replay.is_dir() else [options.replay]:
+            targets.run(file.read_bytes())
         return
     # The next run goes on from the inputs that this one found useful.
     corpus = _FOLDER / "corpus"

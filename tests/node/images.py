@@ -125,7 +125,7 @@ def _image(name, tag, script, folders, recipe):
 
 def _python_image():
     """Debian's Python, in place of the Dockerfile's base image, which only a registry has."""
-    root = _debian("python", "bookworm", "python3,python3-venv,python3-pip,ca-certificates")
+    root = _debian("python", "bookworm", "python3,python3-dev,python3-venv,python3-pip,ca-certificates")
     trusted = Path(ssl.get_default_verify_paths().cafile or root / "etc/ssl/certs/ca-certificates.crt")
     script = f"""
         image=$(buildah from scratch)

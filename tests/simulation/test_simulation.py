@@ -131,6 +131,7 @@ PLAIN, RECEIPTS = {**AMPLE, "exactly_once": False}, {**AMPLE, "exactly_once": Tr
 HASTY = {"exactly_once": False, "retry_window": 0.05}
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("plant", "fault", "flags", "complaint"),
     [

@@ -7,8 +7,11 @@ from tests.support.running import eventually, run
 
 # For a cluster that must keep its leader: at the default of 1 s, a busy disk can start an election.
 STEADY_LEADER = ["--election-timeout=5000"]
+# For a build that tests the packaging. The rest of the suite runs on the optimized code.
+QUICK_COMPILE = {"MYPYC_OPT_LEVEL": "0"}
 
 __all__ = [
+    "QUICK_COMPILE",
     "STEADY_LEADER",
     "Authority",
     "Etcd",

@@ -8,12 +8,13 @@ import gzip
 
 import pytest
 from h2.errors import ErrorCodes
-from hyperframe.frame import GoAwayFrame, HeadersFrame, RstStreamFrame, WindowUpdateFrame
+from hyperframe.frame import GoAwayFrame, HeadersFrame, PingFrame, RstStreamFrame, WindowUpdateFrame
 
 from etcd_retry_proxy._core.retry.outcomes import TOO_MANY_REQUESTS
 from etcd_retry_proxy._core.rpc import Code
 from etcd_retry_proxy._transport.native import limits
 from tests.transport import wire as w
+from tests.transport.bare import ServerEnd
 from tests.transport.rig import ECHO, HOLD, PATIENCE, STREAM, Client, Server, soon
 from tests.transport.wire import Wire
 
@@ -198,6 +199,32 @@ async def test_flood_of_frames_that_carry_no_work_ends_the_connection(wire, lowe
     lower(IDLE_FRAMES=500, IDLE_FRAMES_PER_SECOND=10)
     wire.send(*map(FLOODS[kind], odd(2000)))
     assert await goaway_of(wire) == (ErrorCodes.ENHANCE_YOUR_CALM, "too many resets, pings or empty frames")
+
+
+MEASURING = bytes([2, 4, 16, 16, 9, 14, 7, 7])
+
+
+async def test_ping_by_which_grpc_go_measures_a_trickle_is_answered_late_but_always(wire):
+    for stream in odd(3):
+        wire.send(w.call(stream, ECHO, b"small"))
+        await wire.end_of(stream)
+        wire.send(w.ping(MEASURING), w.ping(b"an other"))
+        answers = [await wire.next_of(PingFrame) for _ in range(2)]
+        assert [answer.opaque_data for answer in answers] == [b"an other", MEASURING]
+
+
+def test_held_ping_is_answered_ahead_of_data_that_would_widen_the_clients_windows():
+    end = ServerEnd()
+    end.receive(w.PREFACE + w.settings() + w.call(1, ECHO, b"small") + w.call(3, HOLD))
+    end.output()
+    end.receive(w.ping(MEASURING))
+    assert end.output() == b""
+    end.parties[1].flow.reply(bytes(40_000))
+    answer = w.frame(6, 1, 0, MEASURING)
+    assert end.output().startswith(answer)
+    end.receive(w.ping(MEASURING))
+    assert end.output() == answer
+    end.close()
 
 
 async def test_client_that_gives_up_on_many_calls_is_no_flood(server, wire, lower):

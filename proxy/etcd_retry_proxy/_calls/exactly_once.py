@@ -38,18 +38,16 @@ def write_once(keeper: SlotKeeper, client: ClientCall, now: float) -> None:
 class _ReceiptedWrite(Asker):
     """It waits for a slot, or has one copy out. Beside that copy, an inquiry may ask what became of it."""
 
-    # Defaults that a write which finds a slot and is answered at once never sets.
-    _copy: Copy | None = None
-    _call: Call | None = None
-    _inquiry: asyncio.Task[None] | None = None
-    _waiting: tuple[float, asyncio.TimerHandle | None] | None = None
-    _lost_slots = 0
-
     def __init__(self, client: ClientCall, keeper: SlotKeeper, write: Write) -> None:
         self._client = client
         self._context = client.context
         self._keeper = keeper
         self._write = write
+        self._copy: Copy | None = None
+        self._call: Call | None = None
+        self._inquiry: asyncio.Task[None] | None = None
+        self._waiting: tuple[float, asyncio.TimerHandle | None] | None = None
+        self._lost_slots = 0
 
     def send(self, now: float) -> None:
         context, write = self._context, self._write

@@ -1,5 +1,6 @@
 """The command line."""
 
+import gc
 import importlib
 import os
 
@@ -8,6 +9,7 @@ import click
 from etcd_retry_proxy._version import VERSION
 
 _COMMANDS = ("serve", "check", "status", "kubeadm-patches", "demo", "drill")
+_OBJECTS_OF_A_START = 100_000
 
 
 class _Commands(click.Group):
@@ -22,6 +24,8 @@ class _Commands(click.Group):
         # gRPC reads these once, on import. Its own log would break ours, which already says why a dial fails.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        # Imports make many objects and little garbage, and kube-apiserver waits while the proxy starts.
+        gc.set_threshold(_OBJECTS_OF_A_START)
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
         return command
 

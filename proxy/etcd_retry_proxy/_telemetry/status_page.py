@@ -7,6 +7,7 @@ from typing import Any
 from etcd_retry_proxy._config.describing import describe
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Levels, MemberLevels
+from etcd_retry_proxy._telemetry.build import COMPILED
 from etcd_retry_proxy._telemetry.snapshot import Certificate, quota_used_ratio
 from etcd_retry_proxy._version import VERSION
 
@@ -17,6 +18,7 @@ def status_page(
     members = {member.endpoint: member for member in levels.members}
     return {
         "version": VERSION,
+        "compiled": COMPILED,
         "ready": not levels.not_ready,
         "reason": levels.not_ready,
         "cluster_id": summary.cluster_id,

@@ -7,6 +7,7 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address, parse_endpoint
 from etcd_retry_proxy._core.records import CallEnded, Levels, Record
 from etcd_retry_proxy._telemetry.admin import AdminRoutes
+from etcd_retry_proxy._telemetry.build import COMPILED
 from etcd_retry_proxy._telemetry.events import EventLog
 from etcd_retry_proxy._telemetry.http_server import serve_http
 from etcd_retry_proxy._telemetry.logs import log
@@ -60,6 +61,7 @@ class Telemetry:
             endpoints=",".join(map(str, settings.endpoints)),
             exactly_once=settings.exactly_once,
             version=VERSION,
+            compiled=COMPILED,
         )
 
         def on_beat(lag_seconds: float) -> None:

@@ -10,7 +10,7 @@ from grpc import aio
 
 from etcd_retry_proxy._lab.ports import free_port
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import Etcd, compare_mod, get_op, put_op
+from tests.support import Etcd, compare_mod, get_op, put_op, reaches
 from tests.support.etcd import encode
 
 
@@ -187,6 +187,24 @@ async def test_defragment_is_refused_with_advice(client):
     code, message = await outcome(client.call("Maintenance/Defragment"))
     assert code is grpc.StatusCode.FAILED_PRECONDITION
     assert "address each member directly" in message
+
+
+async def test_health_watch_follows_readiness(make_cluster, make_proxy, connect):
+    cluster = await make_cluster(1)
+    proxy = await make_proxy(cluster, "--retry-window=1s")
+    open_watch = (await connect(proxy)).channel.unary_stream(
+        "/grpc.health.v1.Health/Watch", response_deserializer=pb.HealthResponse.FromString
+    )
+    watch, other = open_watch(b"", timeout=60), open_watch(encode("other"), timeout=60)
+    assert (await other.read()).status == pb.HealthResponse.SERVICE_UNKNOWN
+    assert (await watch.read()).status == pb.HealthResponse.SERVING
+    await cluster.members[0].kill()
+    assert (await watch.read()).status == pb.HealthResponse.NOT_SERVING
+    cluster.members[0].start()
+    assert (await watch.read()).status == pb.HealthResponse.SERVING
+    watch.cancel()
+    other.cancel()
+    await reaches(proxy, "open_streams", 0)
 
 
 async def test_malformed_health_request_gets_an_error_and_no_traceback(shared_proxy, client, direct):

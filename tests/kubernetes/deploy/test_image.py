@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 from etcd_retry_proxy._version import VERSION
+from tests.support import QUICK_COMPILE
 
 REPOSITORY = Path(__file__).parents[3]
 _OUR_PATHS = re.compile(r"(?<![\w/])(/opt/|/src\b)")
+
+pytestmark = pytest.mark.timeout(600)
 
 
 class Image:
@@ -71,7 +74,7 @@ class Image:
         outside = {
             k: v for k, v in os.environ.items() if re.fullmatch(r"HOME|PIP_.*|SSL_.*|(?i:.*_proxy)", k)
         }
-        self._env = outside | {"PATH": f"{self._base}/bin:{os.defpath}"}
+        self._env = outside | QUICK_COMPILE | {"PATH": f"{self._base}/bin:{os.defpath}"}
 
 
 def _copy(source, target):
@@ -94,6 +97,11 @@ def test_the_last_stage_alone_runs_the_commands_that_a_node_needs(image):
     assert "--endpoints" in image.run([*entrypoint, *json.loads(image.config["CMD"]), "--help"])
     for command in ("status", "kubeadm-patches"):
         assert "--metrics-listen" in image.run([*entrypoint, command, "--help"])
+
+
+def test_the_image_runs_the_compiled_call_path(image):
+    where = "import etcd_retry_proxy._transport.native.http2 as module; print(module.__file__)"
+    assert image.run(["python", "-c", where]).strip().endswith(".so")
 
 
 def test_the_image_holds_the_pinned_packages_and_nothing_else(image):

@@ -12,6 +12,8 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import compare_mod, delete_op, get_op, put_op
 from tests.unit.orders.world import KEY, NO_LEADER, OURS, World, explore
 
+pytestmark = pytest.mark.interpreted
+
 # In a world that has the key, it is at revision 2.
 WRITES = {
     "put": pb.TxnRequest(success=[put_op(KEY, OURS, prev_kv=True)]),

@@ -12,22 +12,20 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 class Ledger:
     """Unknown is sticky: once a write's attempt is unknown, it ends in a proven success or as unknown."""
 
-    # Defaults that the usual call, with its one attempt, never sets.
-    answer: Reply | Failure | None = None
-    """What the caller is to be told, once that is known."""
-    overlapped = False
-    """A guarded Txn was sent while an earlier attempt was in doubt."""
-    applied = False
-    """One of its overlapping attempts succeeded."""
-    _unknown: Failure | None = None
-    _refusal: Reply | Failure | None = None
-    """An attempt's final "no". It is the answer only if no other attempt can have applied."""
-    _stopped = False
-
     def __init__(self, safety: Safety, request: bytes) -> None:
         self._safety = safety
         self._request = request
         self._open = 0
+        self.answer: Reply | Failure | None = None
+        """What the caller is to be told, once that is known."""
+        self.overlapped = False
+        """A guarded Txn was sent while an earlier attempt was in doubt."""
+        self.applied = False
+        """One of its overlapping attempts succeeded."""
+        self._unknown: Failure | None = None
+        self._refusal: Reply | Failure | None = None
+        """An attempt's final "no". It is the answer only if no other attempt can have applied."""
+        self._stopped = False
 
     @property
     def in_doubt(self) -> bool:

@@ -152,7 +152,7 @@ class Write:
         read = pb.TxnResponse(succeeded=True) if reads is None else pb.TxnResponse.FromString(reads)
         if not read.succeeded:
             return None
-        found = (result.range for result in read.responses)
+        found = iter([result.range for result in read.responses])
         reply = pb.TxnResponse(header=header, succeeded=True)
         # An op's own header shows the new revision from the first change on
         # (server/storage/mvcc/kvstore_txn.go).

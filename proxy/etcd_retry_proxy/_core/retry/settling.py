@@ -71,25 +71,23 @@ class _Inquiry(Enum):
 class Copy:
     """Each event returns the next step, or None to wait for another event."""
 
-    # Defaults that a copy which is answered at once never sets.
-    resolution = Resolution.UNRESOLVED
-    slot_was_lost = False
-    """Someone else has changed the slot, and so probably all of them."""
-    _inquiry = _Inquiry.NONE
-    _fence = Fence.PUT
-    _failure: Failure | None = None
-    """How the copy itself ended in doubt. None while it may still be answered."""
-    _denial: Failure | None = None
-    """etcd denied the copy, and a trial is to show whether the receipt was the reason."""
-    _applied_at: pb.Header | None = None
-    _slot_value: bytes | None = None
-
     def __init__(self, write: Write, slot: Slot, attempt_id: bytes, lost_slots: int = 0) -> None:
         self._write = write
         self.slot = slot
         self._id = attempt_id
         self._lost_slots = lost_slots
         self.request = write.wrap(slot, attempt_id)
+        self.resolution = Resolution.UNRESOLVED
+        self.slot_was_lost = False
+        """Someone else has changed the slot, and so probably all of them."""
+        self._inquiry = _Inquiry.NONE
+        self._fence = Fence.PUT
+        self._failure: Failure | None = None
+        """How the copy itself ended in doubt. None while it may still be answered."""
+        self._denial: Failure | None = None
+        """etcd denied the copy, and a trial is to show whether the receipt was the reason."""
+        self._applied_at: pb.Header | None = None
+        self._slot_value: bytes | None = None
 
     @property
     def was_in_doubt(self) -> bool:

@@ -108,7 +108,7 @@ class MemberConnection(Connection):
             self.owner.on_going_away(self)
 
 
-class Call(MessageStream):
+class Call(MessageStream[MemberConnection]):
     """An `UpstreamStream`. It may wait for a connection before it is opened."""
 
     __slots__ = (
@@ -117,7 +117,6 @@ class Call(MessageStream):
     )
 
     unsent = limits.Tally()
-    connection: MemberConnection
     _status: Failure | None
     _growth: limits.Tally
     """Set once the window has grown."""

@@ -34,7 +34,7 @@ _NAME: Final = re.compile(rb"[a-z0-9!#$%&'*+.^_`|~-]+")
 _FORBIDDEN_IN_VALUE: Final = re.compile(rb"[\0\r\n]")
 _GRPC: Final = re.compile(rb"application/grpc($|[+;])", re.IGNORECASE)
 # etcd reads no metadata but ASCII, and a token that is changed in this way stays invalid.
-_PRINTABLE: Final = bytes(byte if 0x20 <= byte < 0x7F else ord("?") for byte in range(256))
+_PRINTABLE: Final = bytes([byte if 0x20 <= byte < 0x7F else ord("?") for byte in range(256)])
 _SAFE_IN_MESSAGE: Final = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 _UNIT_SECONDS: Final = dict(zip(b"HMSmun", (3600.0, 60.0, 1.0, 1e-3, 1e-6, 1e-9), strict=True))
@@ -198,12 +198,10 @@ def _from_base64(text: bytes) -> bytes:
 
 
 def _metadata_block(metadata: Metadata) -> bytes:
-    return b"".join(
-        literal(
-            name.encode(),
-            base64.b64encode(value).rstrip(b"=")
-            if isinstance(value, bytes)
-            else value.encode(errors="replace").translate(_PRINTABLE),
-        )
-        for name, value in metadata
-    )
+    return b"".join([literal(name.encode(), _on_the_wire(value)) for name, value in metadata])
+
+
+def _on_the_wire(value: str | bytes) -> bytes:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).rstrip(b"=")
+    return value.encode(errors="replace").translate(_PRINTABLE)

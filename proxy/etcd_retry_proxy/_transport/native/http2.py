@@ -6,7 +6,7 @@ methods, and `take_output` gives the bytes to send. Events come only from `recei
 
 from collections import deque
 from collections.abc import Callable
-from typing import ClassVar, Final
+from typing import Any, ClassVar, Final, Generic, TypeVar
 
 from etcd_retry_proxy._transport.native import frames, hpack, limits
 from etcd_retry_proxy._transport.native.frames import (
@@ -35,9 +35,16 @@ _CONNECTION_WINDOW_BYTES: Final = 1 << 30
 _REMEMBERED_RESETS: Final = 256
 # gRPC clients change all their windows again and again as they measure a connection, so that must be cheap.
 _WINDOWS_PER_IDLE_FRAME: Final = 128
+# grpc-go follows any data with this ping, one at a time, to size its windows. Answered at once, it doubles
+# the reads and writes of a small call.
+_MEASURING_PING: Final = bytes([2, 4, 16, 16, 9, 14, 7, 7])
+# It widens them when some tens of KB arrive before the answer, so the answer waits behind a trickle only.
+_UNMEASURED_BYTES: Final = 16 << 10
+
+C = TypeVar("C", bound="Connection")
 
 
-class Stream:
+class Stream(Generic[C]):
     """It is in its connection's `streams` from its first headers until both sides have ended, or a reset."""
 
     __slots__ = (
@@ -47,7 +54,7 @@ class Stream:
 
     unsent: ClassVar[Tally]
     """Counts what the streams of this class have queued."""
-    connection: "Connection"
+    connection: C
 
     def __init__(self) -> None:
         self.id = 0
@@ -207,7 +214,7 @@ class Connection:
 
     def __init__(self, on_output: Callable[[], None], settings: dict[Setting, int]) -> None:
         """`on_output` asks for one later call of `take_output`."""
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Stream[Any]] = {}
         self.last_id = 0
         """The highest stream that the client has opened."""
         self.now = 0.0
@@ -221,7 +228,7 @@ class Connection:
         """Data joins the output at once only while this is positive."""
         self.blocked = False
         """Set by the owner while the socket takes no more."""
-        self.ready: dict[int, Stream] = {}
+        self.ready: dict[int, Stream[Any]] = {}
         """The streams that have queued data and a window for it, in the order of their turns."""
         self.send_window = frames.DEFAULT_WINDOW_BYTES
         self.frame_bytes = DEFAULT_FRAME_BYTES
@@ -241,6 +248,8 @@ class Connection:
         self._recent_resets: deque[int] = deque(maxlen=_REMEMBERED_RESETS)
         self._credited_bytes = frames.DEFAULT_WINDOW_BYTES
         self._sent_bytes_at_ping = 0
+        self.holds_ping = False
+        """While this is true, the owner must call `answer_held_ping` within moments."""
 
         common = {
             Setting.INITIAL_WINDOW_SIZE: self.first_window,
@@ -286,6 +295,8 @@ class Connection:
         while ready and allowed > 0 and self.send_window > 0:
             stream = ready.pop(next(iter(ready)))
             allowed -= stream.send_queued(min(allowed, self.send_window))
+        if self.holds_ping and self._sent_bytes() - self._sent_bytes_at_ping > _UNMEASURED_BYTES:
+            self.answer_held_ping()
         output = b"".join(self.output)
         self.output.clear()
         self.room = limits.WRITE_BYTES
@@ -294,7 +305,17 @@ class Connection:
             self.wake()
         return output
 
-    def attach(self, stream: Stream, stream_id: int) -> None:
+    def answer_held_ping(self) -> None:
+        if self.holds_ping and self.closed_because is None:
+            self.output.insert(0, frames.frame(frames.PING, ACK, 0, _MEASURING_PING))
+            self.room -= HEADER_BYTES + len(_MEASURING_PING)
+            self.wake()
+        self.holds_ping = False
+
+    def _sent_bytes(self) -> int:
+        return self._credited_bytes - self.send_window
+
+    def attach(self, stream: Stream[Any], stream_id: int) -> None:
         stream.connection = self
         stream.id = stream_id
         stream.send_window = self._first_send_window
@@ -533,11 +554,15 @@ class Connection:
         if stream_id:
             raise ProtocolError("PING names a stream")
         # gRPC follows any data of ours with a ping, to measure the connection.
-        sent_bytes = self._credited_bytes - self.send_window
-        if sent_bytes == self._sent_bytes_at_ping:
+        new_bytes = self._sent_bytes() - self._sent_bytes_at_ping
+        self._sent_bytes_at_ping += new_bytes
+        if not new_bytes:
             self.count_idle_frame()
-        self._sent_bytes_at_ping = sent_bytes
-        if not flags & ACK:
+        if flags & ACK:
+            return
+        if payload == _MEASURING_PING and 0 < new_bytes <= 2 * _UNMEASURED_BYTES and not self.holds_ping:
+            self.holds_ping = True
+        else:
             self.write(frames.frame(frames.PING, ACK, 0, payload))
 
     def _read_goaway(self, flags: int, stream_id: int, payload: bytes) -> None:
@@ -577,7 +602,7 @@ class Connection:
         if stream_id > self.last_id or not stream_id & 1:
             raise ProtocolError("a frame names a stream that was never opened")
 
-    def break_stream(self, stream: Stream, error: Error, cause: str) -> None:
+    def break_stream(self, stream: Stream[Any], error: Error, cause: str) -> None:
         """The peer has broken a rule that concerns one stream only."""
         stream.reset(error)
         stream.on_broken(cause)

@@ -1,61 +1,65 @@
-"""Every bound of the native transport. `docs/transport.md` gives the reason for each."""
+"""Every bound of the native transport. `docs/transport.md` gives the reason for each.
+
+None is `Final`, or the compiler would copy it into its users, where no test could lower it.
+"""
 
 from dataclasses import dataclass
 from typing import Final
 
-_KIB: Final = 1 << 10
-_MIB: Final = 1 << 20
+_KIB = 1 << 10
+_MIB = 1 << 20
 
 # On any peer
 
-FRAME_BYTES: Final = 16 * _KIB
-HEADER_LIST_BYTES: Final = _MIB
-HEADER_FIELDS: Final = 256
-OWED_BYTES: Final = 4 * _MIB
+FRAME_BYTES = 16 * _KIB
+HEADER_LIST_BYTES = _MIB
+HEADER_FIELDS = 256
+OWED_BYTES = 4 * _MIB
 """Output that flow control does not cover, such as acknowledgements, for a peer that does not read."""
 
 # On clients
 
-IDLE_FRAMES: Final = 32_768
+IDLE_FRAMES = 32_768
 """A burst of frames that carry no work, such as pings and hasty resets."""
-IDLE_FRAMES_PER_SECOND: Final = 2_000
-HASTY_RESET_SECONDS: Final = 0.05
+IDLE_FRAMES_PER_SECOND = 2_000
+HASTY_RESET_SECONDS = 0.05
 """A client that cancels a call later than this has merely stopped waiting."""
-METADATA_BYTES: Final = 256 * _KIB
+METADATA_BYTES = 256 * _KIB
 """Well under the 1 MiB at which etcd, over TLS, closes the connection that other clients' calls share."""
-CONNECTIONS: Final = 16_384
-HANDSHAKE_SECONDS: Final = 10.0
+CONNECTIONS = 16_384
+HANDSHAKE_SECONDS = 10.0
 """For the TLS handshake, and again for the HTTP/2 preface."""
-STREAMS_PER_CONNECTION: Final = 16_384
-STREAMS: Final = 65_536
-REQUEST_WINDOW_BYTES: Final = 32 * _KIB
-LARGE_REQUEST_BYTES: Final = 4 * _MIB
+STREAMS_PER_CONNECTION = 16_384
+STREAMS = 65_536
+REQUEST_WINDOW_BYTES = 32 * _KIB
+LARGE_REQUEST_BYTES = 4 * _MIB
 """The messages larger than their window that may be arriving at once on a connection. One always may."""
-ARRIVING_BYTES: Final = 64 * _MIB
+ARRIVING_BYTES = 64 * _MIB
 """All requests that the service has yet to get. It is at least twice `--max-request-bytes`."""
-UNREAD_REPLIES: Final = 1_024
+UNREAD_REPLIES = 1_024
 """A connection with more of these gets no new call while `REPLY_BYTES` is exceeded."""
 
 # On replies
 
-REPLY_WINDOW_BYTES: Final = 64 * _KIB
-WIDEST_WINDOW_BYTES: Final = 2 * _MIB
-WINDOW_GROWTH_BYTES: Final = 16 * _MIB
+REPLY_WINDOW_BYTES = 64 * _KIB
+WIDEST_WINDOW_BYTES = 2 * _MIB
+WINDOW_GROWTH_BYTES = 16 * _MIB
 """What all streams together may add to their windows. Replies in parts may add as much again."""
-LARGE_REPLY_BYTES: Final = 16 * _MIB
+LARGE_REPLY_BYTES = 16 * _MIB
 """As `LARGE_REQUEST_BYTES`, on a connection to a member."""
-LONG_REPLY_BYTES: Final = 4 * _MIB
+LONG_REPLY_BYTES = 4 * _MIB
 """A longer reply is offered in parts."""
-REPLY_BYTES: Final = 32 * _MIB
-"""While replies hold more than this, each one that is larger than its window is offered in parts."""
+REPLY_BYTES = 32 * _MIB
+"""While replies hold more than this, each one that is larger than its window is offered in parts.
+A watch's message is cut if it would take them past this."""
 
 # On sending
 
-QUEUED_BYTES: Final = 64 * _KIB
+QUEUED_BYTES = 64 * _KIB
 """A stream with more than this to send is not writable."""
-WRITE_BYTES: Final = 256 * _KIB
+WRITE_BYTES = 256 * _KIB
 """Roughly the most that one write gives a socket, and what the socket may hold before it is given no more."""
-CONNECTIONS_PER_LINK: Final = 1_024
+CONNECTIONS_PER_LINK = 1_024
 
 
 @dataclass(slots=True)

@@ -59,7 +59,7 @@ class _Link:
 
     @property
     def heard_at(self) -> float:
-        return max((self._heard_at, *(connection.now for connection in self._wires)))
+        return max([self._heard_at, *[connection.now for connection in self._wires]])
 
     async def connect(self, timeout: float) -> None:
         try:

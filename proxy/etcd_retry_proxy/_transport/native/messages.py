@@ -12,7 +12,7 @@ from typing import Any, Final, Protocol
 
 from etcd_retry_proxy._transport.native import limits
 from etcd_retry_proxy._transport.native.frames import DEFAULT_FRAME_BYTES, LARGEST
-from etcd_retry_proxy._transport.native.http2 import Stream
+from etcd_retry_proxy._transport.native.http2 import C, Stream
 
 PREFIX: Final = struct.Struct(">BI")
 """Whether the message is compressed, and its size."""
@@ -37,18 +37,18 @@ class Grants:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._granted: dict[MessageStream, int] = {}
+        self._granted: dict[MessageStream[Any], int] = {}
         self._granted_bytes = 0
-        self._waiting: dict[MessageStream, int] = {}
+        self._waiting: dict[MessageStream[Any], int] = {}
 
-    def ask(self, stream: "MessageStream", size: int) -> None:
+    def ask(self, stream: "MessageStream[Any]", size: int) -> None:
         if stream in self._granted:
             stream.granted()  # Padding has used up its window.
         else:
             self._waiting[stream] = size
             self._grant()
 
-    def release(self, stream: "MessageStream") -> None:
+    def release(self, stream: "MessageStream[Any]") -> None:
         self._waiting.pop(stream, None)
         self._granted_bytes -= self._granted.pop(stream, 0)
         self._grant()
@@ -64,7 +64,7 @@ class Grants:
             stream.granted()
 
 
-class MessageStream(Stream):
+class MessageStream(Stream[C]):
     __slots__ = (
         *("_behind", "_body", "_grants", "_inbox", "_missing", "_paused", "_prefix", "_size"),
         *("ended", "held_bytes", "window"),

@@ -1,6 +1,5 @@
 """The server's end: a client's connection, and each call on it."""
 
-import zlib
 from collections.abc import Callable
 from typing import Final, cast
 
@@ -8,6 +7,7 @@ from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
 from etcd_retry_proxy._ports import CallHandler, ClientStream, Service, StreamHandler
 from etcd_retry_proxy._transport.native import frames, heads, limits
+from etcd_retry_proxy._transport.native.compression import Compressed, inflate
 from etcd_retry_proxy._transport.native.frames import Error, ProtocolError, Setting
 from etcd_retry_proxy._transport.native.hpack import Field
 from etcd_retry_proxy._transport.native.http2 import Connection, Stream
@@ -15,7 +15,6 @@ from etcd_retry_proxy._transport.native.messages import PREFIX, Grants, Loop, Me
 
 _REMEMBERED_HEADS: Final = 512
 _SMALL_HEAD_BYTES: Final = 4 << 10
-_GZIP: Final = 16 + zlib.MAX_WBITS
 
 
 def _ours(code: Code, message: str) -> Failure:
@@ -25,7 +24,6 @@ def _ours(code: Code, message: str) -> Failure:
 # The words are grpc-go's, which is what etcd would have said.
 _BAD_TIMEOUT: Final = _ours(Code.INTERNAL, "malformed grpc-timeout")
 _BAD_FLAG: Final = _ours(Code.INTERNAL, "grpc: compressed flag set with identity or empty encoding")
-_BAD_GZIP: Final = _ours(Code.INTERNAL, "grpc: failed to decompress the received message")
 _CUT_SHORT: Final = _ours(Code.INTERNAL, "unexpected EOF")
 _CROWDED_OUT: Final = _ours(
     Code.UNAVAILABLE, "etcd-retry-proxy: this connection's calls hold too much memory"
@@ -146,13 +144,7 @@ def _find_timeout(fields: list[Field]) -> int:
     return 0
 
 
-class _Compressed(bytes):
-    """A message stays compressed until it is delivered, so that its window bounds what it holds."""
-
-    __slots__ = ()
-
-
-class ServedCall(MessageStream):
+class ServedCall(MessageStream[ClientConnection]):
     """Both a `Responder` and a `ClientStream`."""
 
     __slots__ = (
@@ -161,7 +153,6 @@ class ServedCall(MessageStream):
     )
 
     unsent = limits.replies
-    connection: ClientConnection
     _caller: Caller
     _began_at: float
 
@@ -321,11 +312,12 @@ class ServedCall(MessageStream):
         return True
 
     def take(self, message: bytes) -> None:
-        MessageStream.take(self, _Compressed(message) if self._compressed else message)
+        MessageStream.take(self, Compressed(message) if self._compressed else message)
 
     def deliver(self, message: bytes) -> None:
-        if type(message) is _Compressed:
-            if (inflated := self._inflate(message)) is None:
+        if type(message) is Compressed:
+            if isinstance(inflated := inflate(message, self._server.max_request_bytes), Failure):
+                self.abort(inflated)
                 return
             message = inflated
         try:
@@ -363,22 +355,6 @@ class ServedCall(MessageStream):
     def soon(self, callback: Callable[[], None]) -> None:
         self._server.loop.call_soon(callback)
 
-    def _inflate(self, compressed: bytes) -> bytes | None:
-        limit = self._server.max_request_bytes
-        inflater = zlib.decompressobj(_GZIP)
-        try:
-            message = inflater.decompress(compressed, limit + 1)
-        except zlib.error:
-            message = b""
-        if len(message) > limit:
-            words = f"grpc: received message after decompression larger than max {limit}"
-            self.abort(_ours(Code.RESOURCE_EXHAUSTED, words))
-        elif not inflater.eof or inflater.unused_data:
-            self.abort(_BAD_GZIP)
-        else:
-            return message
-        return None
-
     def _tell(self, callback: Callable[[], None]) -> None:
         try:
             callback()
@@ -391,13 +367,12 @@ class ServedCall(MessageStream):
         self.abort(outcomes.BUG)
 
 
-class _NotGrpc(Stream):
+class _NotGrpc(Stream[ClientConnection]):
     """Any other HTTP request. It is read to its end, and gets an error in plain text."""
 
     __slots__ = ("_body_bytes", "_request")
 
     unsent = limits.replies
-    connection: ClientConnection
 
     def __init__(self, request: heads.Request) -> None:
         super().__init__()
@@ -435,7 +410,7 @@ class _NotGrpc(Stream):
         self.connection.server.open_streams -= 1
 
 
-def _are_trailers(stream: Stream, fields: list[Field]) -> bool:
+def _are_trailers(stream: Stream[ClientConnection], fields: list[Field]) -> bool:
     """Whether a request's second headers are valid. If not, this breaks the stream."""
     try:
         heads.check_regular(fields)

@@ -13,6 +13,7 @@ C = TypeVar("C", bound=Connection)
 # The loop reads from one socket for as long as it has data. After this many frames, the others get a turn.
 _FRAMES_PER_TURN: Final = 2_048
 _LINGER_SECONDS: Final = 1.0
+_HELD_PING_SECONDS: Final = 0.02
 
 
 class Wire(asyncio.Protocol, Generic[C]):
@@ -27,6 +28,7 @@ class Wire(asyncio.Protocol, Generic[C]):
         self._now = self.loop.time
         self._closing = False
         self._linger: asyncio.TimerHandle | None = None
+        self._ping_is_due = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast("asyncio.Transport", transport)
@@ -45,6 +47,9 @@ class Wire(asyncio.Protocol, Generic[C]):
         elif count > _FRAMES_PER_TURN:
             self.transport.pause_reading()
             self.loop.call_soon(self._resume_reading)
+        if connection.holds_ping and not self._ping_is_due:
+            self._ping_is_due = True
+            self.loop.call_later(_HELD_PING_SECONDS, self._answer_held_ping)
 
     def eof_received(self) -> None:
         # Left to the loop, the calls would stay open until a peer that may never read had read all.
@@ -102,6 +107,10 @@ class Wire(asyncio.Protocol, Generic[C]):
     def abort(self) -> None:
         self._closing = True
         self.transport.abort()
+
+    def _answer_held_ping(self) -> None:
+        self._ping_is_due = False
+        self.connection.answer_held_ping()
 
     def _resume_reading(self) -> None:
         if not self.transport.is_closing():
