@@ -89,7 +89,7 @@ async def _measure(streams, rounds, flags):
         (f"CPU for a 1 KB event on one of {streams} streams, median", f"{statistics.median(cpu):.1f} µs", ""),
         (f"{streams} streams resume after a kill, worst", f"{max(resumes):.2f} s", "2 s"),
         (f"Memory while {_STALLED_WATCHERS} watchers ignore {written} MB", f"{stalled:.0f} MB", "200 MB"),
-        ("Memory while they then catch up", f"{caught_up:.0f} MB", ""),
+        ("Memory while they then catch up", f"{caught_up:.0f} MB", "200 MB"),
     ]
     print_table(f"Watch streams, {rounds} rounds", ["", "Measured", "Target"], rows)
 

@@ -17,6 +17,7 @@ from typing import Protocol
 
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.rpc import Caller, Failure, Metadata
+from etcd_retry_proxy._core.streams.cutting import Cut
 
 
 class Flow(Protocol):
@@ -47,8 +48,15 @@ class Upstream(Protocol):
         """Exempt the call from `Link.abandon`, as a Lock or a Campaign must be."""
 
 
+Cutter = Callable[[bytes], Cut]
+"""Given the start of a message that is still arriving."""
+
+
 class UpstreamStream(Upstream, Flow, Protocol):
     def half_close(self) -> None: ...
+
+    def cut_with(self, cutter: Cutter) -> None:
+        """Allow the transport to cut the messages for which it lacks the memory."""
 
 
 class StreamSink(Protocol):

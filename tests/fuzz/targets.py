@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, receipts
 from etcd_retry_proxy._core.rpc import Code, Failure
+from etcd_retry_proxy._core.streams.cutting import cut_response
 from tests.transport import wire
 from tests.transport.bare import ECHO, HOLD, STREAM, ClientEnd, ServerEnd
 
@@ -176,6 +177,7 @@ def link(data):
     end.open(b"write")
     end.open(b"read", takes_parts=True)
     stream = end.open()
+    stream.flow.cut_with(cut_response)
     first = end.output().removeprefix(wire.PREFACE)
     received, sent = _play(end, script, _REPLIES, act)
     end.close()
@@ -193,6 +195,8 @@ def messages(data):
     """A client's request may be any bytes. A member's reply that is not protobuf fails its call."""
     with contextlib.suppress(DecodeError):
         header_of(data)
+    piece, rest, _ = cut_response(data)
+    assert rest == data if piece is None else len(rest) < len(data)
     for method in receipts.COVERED:
         method.plan_for(data)
         receipts.as_write(method, data, b"/p/")

@@ -132,6 +132,9 @@ class Stream(Call):
         if not self.ended and self.link.passes(request):
             self._last_out = self.link.network.travel(self._arrive, request, after=self._last_out)
 
+    def cut_with(self, cutter):
+        """Memory is never short here."""
+
     def pause(self):
         self._paused = True
 

@@ -17,6 +17,7 @@ from etcd_retry_proxy._core.records import Problem, StreamResumed
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import WATCH, Method
 from etcd_retry_proxy._core.rpc import Caller, Failure
+from etcd_retry_proxy._core.streams.cutting import cut_response
 from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
 from etcd_retry_proxy._core.streams.lifecycle import (
     Action,
@@ -274,6 +275,8 @@ class _Stream:
         metadata = links.metadata_for(self._caller, needs_leader=True)
         # No deadline: the stream's own timer ends it, and a member should not be blamed for that.
         self._upstream = links.streams.stream(self._method.path, metadata, None, _Sink(self))
+        if self._method is WATCH:
+            self._upstream.cut_with(cut_response)
         if not self._client.writable:
             self._upstream.pause()
 

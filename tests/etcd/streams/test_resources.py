@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import eventually, reaches
 
@@ -69,6 +71,25 @@ async def test_a_client_that_stops_reading_holds_up_only_its_own_upstream(
     await stalled.channel.close()
     prompt.cancel()
     await returns_to(rig, before)
+
+
+@pytest.mark.parametrize("fragment", [False, True])
+async def test_a_catch_up_too_long_to_hold_comes_in_whole_revisions(client, direct, prefix, fragment):
+    value, revisions = bytes(200_000), []
+    for _ in range(100):
+        ops = [pb.Op(put={"key": f"{prefix}{key}".encode(), "value": value}) for key in "ab"]
+        revisions.append((await direct.txn(success=ops)).header.revision)
+    watch = client.watch()
+    await watch.create(prefix, prefix=True, start_revision=revisions[0], fragment=fragment)
+    responses, keys = [], []
+    while len(keys) < 200:
+        responses.append(response := await watch.receive())
+        keys += [(event.kv.mod_revision, event.kv.key[-1:]) for event in response.events]
+        assert all(event.kv.value == value for event in response.events)
+        assert response.fragment or len(keys) % 2 == 0
+    assert keys == [(revision, key) for revision in revisions for key in (b"a", b"b")]
+    # etcd sent these 40 MB as one response.
+    assert sum(not response.fragment for response in responses) > 10
 
 
 async def test_ten_thousand_dropped_watches_leave_no_task_and_no_watcher(

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.streams import watch
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.watch.bugs import PLANTED, Bug
 from tests.simulation.watch.guarantees import DUPLICATE_ID, Violation
@@ -15,7 +16,10 @@ from tests.simulation.watch.simulation import UNWATCHED, Simulation
 SEEDS = range(int(os.environ.get("WATCH_SEEDS", "400")))
 
 
-def test_watches_keep_etcds_guarantees_through_random_faults():
+@pytest.mark.parametrize("long_responses", [False, True])
+def test_watches_keep_etcds_guarantees_through_random_faults(monkeypatch, long_responses):
+    if long_responses:
+        monkeypatch.setattr(watch, "_FRAGMENT_BYTES", 0)
     seen = Counter()
     for seed in SEEDS:
         simulation = Simulation(seed)
@@ -75,6 +79,35 @@ def test_a_client_that_keeps_asking_gets_progress_from_a_stream_that_is_always_b
         simulation.send_request()
         simulation.stream.send_from_channel()
     assert simulation.client.progress >= simulation.store.revision - 2
+
+
+def test_whole_revisions_of_a_long_response_go_on_before_its_last_fragment():
+    state = watching(fragment=True).state
+    for revisions in ((2, 3), (3, 4), (4, 4)):
+        assert not state.to_client
+        events = [{"kv": {"mod_revision": revision, "value": bytes(750_000)}} for revision in revisions]
+        state.take_response(pb.WatchResponse(fragment=True, events=events).SerializeToString())
+    sent = map(pb.WatchResponse.FromString, state.to_client)
+    assert [(r.header.revision, len(r.events), r.fragment) for r in sent] == [
+        (2, 1, False),
+        (3, 1, True),
+        (3, 1, False),
+    ]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [((9, 2, True), (3, 3, False)), ((3, 3, True), (9, 3, True), (3, 3, False))],
+    ids=["the first differs", "only the middle differs"],
+)
+def test_no_header_runs_ahead_when_the_last_fragment_was_cut(parts):
+    state = watching(fragment=True).state
+    for header, revision, fragment in parts:
+        events = [{"kv": {"mod_revision": revision}}]
+        response = pb.WatchResponse(header={"revision": header}, fragment=fragment, events=events)
+        state.take_response(response.SerializeToString())
+    headers = [pb.WatchResponse.FromString(raw).header.revision for raw in state.to_client]
+    assert headers == [revision for _, revision, _ in parts]
 
 
 def test_requests_of_an_unknown_kind_pass_but_do_not_pile_up():

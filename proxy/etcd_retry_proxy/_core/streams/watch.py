@@ -23,6 +23,8 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _NO_WATCH: Final = -1
 _MAX_QUEUED: Final = 8
+_FRAGMENT_BYTES: Final = 4 << 20
+"""Once this much of a response has come in fragments, its whole revisions go on ahead of the rest."""
 _DUPLICATE_ID: Final = "mvcc: duplicate watch ID provided on the WatchStream"
 _ID_ZERO: Final = b"\x10\x00"
 """`watch_id` 0, which an encoder would leave out."""
@@ -320,11 +322,11 @@ class WatchState(StreamState):
         )
 
     def _events(self, watch: _Watch, response: pb.WatchResponse, raw: bytes) -> None:
-        # A fragment can end inside a revision, so nothing leaves until the last one is here.
         self._fragments.append((response, raw))
         if response.fragment:
-            return
-        parts, self._fragments = self._fragments, []
+            parts = self._take_whole_revisions()
+        else:
+            parts, self._fragments = self._fragments, []
         delivered, news = watch.delivered, []
         for part, part_raw in parts:
             events = part.events
@@ -335,12 +337,29 @@ class WatchState(StreamState):
             if repeats:
                 del events[: sum(event.kv.mod_revision <= delivered for event in events)]
             news.append((part, None if repeats else part_raw))
-        if watch.resumed:
+        # If the last fragment was cut in transit, the header of the others names events that are yet to come.
+        if watch.resumed or (len(parts) > 1 and len({part.header.revision for part, _ in parts}) > 1):
             for piece in by_revision([part for part, _ in news]):
                 self._send(piece, watch)
         else:
             for part, unchanged in news:
-                self.to_client.append((unchanged or part.SerializeToString()) + watch.renumbering)
+                if unchanged and not watch.renumbering:
+                    self.to_client.append(unchanged)
+                else:
+                    self._send(part, watch)
+
+    def _take_whole_revisions(self) -> list[tuple[pb.WatchResponse, bytes]]:
+        """A fragment can end inside a revision, so the latest revision must wait for the next fragment."""
+        fragments = self._fragments
+        latest = fragments[-1][0].events[-1].kv.mod_revision
+        if fragments[0][0].events[0].kv.mod_revision == latest:
+            return []
+        if sum(len(raw) for _, raw in fragments) <= _FRAGMENT_BYTES:
+            return []
+        pieces = by_revision([part for part, _ in fragments])
+        pieces[-1].fragment = True
+        self._fragments = [(piece, b"") for piece in pieces if piece.header.revision == latest]
+        return [(piece, b"") for piece in pieces if piece.header.revision != latest]
 
     # Progress
 

@@ -13,7 +13,7 @@ from grpc import aio
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
-from etcd_retry_proxy._ports import Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream
+from etcd_retry_proxy._ports import Cutter, Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream
 from etcd_retry_proxy._transport.grpcio.flow import COMMON_OPTIONS, LONGEST_TIMEOUT_SECONDS, Flow, spawn
 from etcd_retry_proxy._transport.grpcio.statuses import WRITE_FAILED, attributed, status_of
 
@@ -175,6 +175,9 @@ class _Call(Flow):
 
     def half_close(self) -> None:
         self._finish_sending()
+
+    def cut_with(self, cutter: Cutter) -> None:
+        """grpcio gives out no message until it is whole."""
 
     def cancel(self) -> None:
         self._sink = None

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Final, Protocol, cast
 
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin
-from etcd_retry_proxy._ports import ReplySink, StreamSink
+from etcd_retry_proxy._ports import Cutter, ReplySink, StreamSink
 from etcd_retry_proxy._transport.native import heads, limits
 from etcd_retry_proxy._transport.native.frames import LARGEST, Error, Setting
 from etcd_retry_proxy._transport.native.hpack import Field
@@ -113,7 +113,7 @@ class Call(MessageStream[MemberConnection]):
 
     __slots__ = (
         *("_after_part", "_owner", "_refilled_at", "_reply", "_reply_sink", "_sending", "_sink", "_status"),
-        *("_growth", "_may_offer", "answered", "deadline", "kept_open"),
+        *("_cutter", "_growth", "_may_offer", "answered", "deadline", "kept_open"),
     )
 
     unsent = limits.Tally()
@@ -135,7 +135,8 @@ class Call(MessageStream[MemberConnection]):
         self._may_offer = sink is None
         self._reply: bytes | None = None
         self._after_part: int | None = None
-        """For a reply in parts, the bytes that follow the part that is arriving."""
+        """For a message in parts, the bytes that follow the part that is arriving."""
+        self._cutter: Cutter | None = None
         self._refilled_at = 0.0
 
     # The ports
@@ -148,6 +149,9 @@ class Call(MessageStream[MemberConnection]):
         if self._sending and not self.sent_end:
             self._sending = False
             self.send_end()
+
+    def cut_with(self, cutter: Cutter) -> None:
+        self._cutter = cutter
 
     def keep_open(self) -> None:
         self.kept_open = True
@@ -267,6 +271,8 @@ class Call(MessageStream[MemberConnection]):
             self.fail(unavailable("the member compressed its reply, which we had not offered"))
         elif self._reply is not None or self._after_part is not None:
             self.fail(_NOT_ONE_REPLY)
+        elif self._cutter is not None:
+            self._may_offer = True
         return not self.ended
 
     def deliver(self, message: bytes) -> None:
@@ -297,29 +303,39 @@ class Call(MessageStream[MemberConnection]):
         now, window = self.connection.now, self.window
         if now - self._refilled_at < _BRISK_SECONDS:
             if window == limits.REPLY_WINDOW_BYTES:
-                self._growth = limits.stream_growth if self._after_part is None else limits.reply_growth
+                is_reply = self._after_part is not None and self._cutter is None
+                self._growth = limits.reply_growth if is_reply else limits.stream_growth
             spare = limits.WINDOW_GROWTH_BYTES - self._growth.bytes
             self.window = min(2 * window, window + spare, limits.WIDEST_WINDOW_BYTES)
             self._growth.bytes += self.window - window
         self._refilled_at = now
         self.widen(self.window)
 
-    # Long replies
+    # Long messages
+
+    def _is_better_in_parts(self) -> bool:
+        if not self._may_offer:
+            return False
+        if self._cutter is not None:
+            return limits.replies.bytes + self._missing > limits.REPLY_BYTES
+        return self._size > limits.LONG_REPLY_BYTES or limits.replies.bytes > limits.REPLY_BYTES
 
     def ask_for_grant(self) -> None:
-        if self._may_offer and (
-            self._size > limits.LONG_REPLY_BYTES or limits.replies.bytes > limits.REPLY_BYTES
-        ):
-            # The sink is to find the reply's own header in the start.
-            if self._size - self._missing >= _LONG_REPLY_START_BYTES:
-                self._offer_parts()
-            elif self.receive_window <= 0:
-                self.widen(self.window)
-        else:
+        if not self._is_better_in_parts():
             self.wait_for_grant(self.connection.grants)
+        elif self._size - self._missing < _LONG_REPLY_START_BYTES:
+            # The start must hold the message's own header.
+            if self.receive_window <= 0:
+                self.widen(self.window)
+        elif self._cutter is None:
+            self._offer_parts()
+        else:
+            self._may_offer = False
+            self._cut(self._cutter, self._missing)
+            self.read_messages(b"", 0, 0)
 
     def granted(self) -> None:
-        if self._may_offer and limits.replies.bytes > limits.REPLY_BYTES:
+        if self._is_better_in_parts():
             self.soon(self._reconsider)  # Memory has become short while it waited.
         else:
             self._may_offer = False
@@ -351,12 +367,27 @@ class Call(MessageStream[MemberConnection]):
             self.read_messages(b"", 0, 0)
 
     def end_body(self) -> None:
+        left = self._after_part
+        if self._cutter is not None:
+            if left:
+                self._cut(self._cutter, left)
+                return
+            self._after_part = None
         body = self.take_body()
-        if self._after_part:
-            self._begin_part(self._after_part)
+        if left:
+            self._begin_part(left)
         self.take(body)
 
-    def _begin_part(self, left: int) -> None:
+    def _cut(self, cutter: Cutter, left: int) -> None:
+        """What is not cut off is gathered, counted and granted like any other message."""
+        piece, rest, wanted = cutter(self.take_body())
+        self._begin_part(left, rest, left if wanted is None else wanted)
+        if piece is not None:
+            self.take(piece)
+
+    def _begin_part(self, left: int, start: bytes = b"", wanted: int = 0) -> None:
         self._body = io.BytesIO()
-        self._size = self._missing = min(left, self.window // 2, limits.WRITE_BYTES)
-        self._after_part = left - self._size
+        self.hold(self._body.write(start))
+        self._missing = min(left, wanted + min(self.window // 2, limits.WRITE_BYTES))
+        self._size = len(start) + self._missing
+        self._after_part = left - self._missing
