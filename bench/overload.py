@@ -11,11 +11,17 @@ from etcd_retry_proxy._lab.proxy import Proxy
 from tools import toolchain
 
 SECONDS = 9
-ROUNDS = 5
+PEAK_SECONDS = 4
+ROUNDS = 11
 
 
 def spread(shares):
     return f"{median(shares):.2f} ({min(shares):.2f} to {max(shares):.2f})"
+
+
+def passed(checks):
+    good = sum(each["calls"] for each in checks)
+    return f"{good} of {good + sum(sum((each['errors'] or {}).values()) for each in checks)}"
 
 
 async def overload(cluster):
@@ -24,15 +30,16 @@ async def overload(cluster):
         logged = len(proxy.logs())
 
         async def steady(load, seconds, **flags):
-            figures = await loadgen(proxy.url, load, concurrency=8, duration=f"{seconds}s", **flags)
+            figures = await loadgen(proxy.url, load, connections=8, duration=f"{seconds}s", **flags)
             # In the first seconds the queue fills, and nothing is refused yet.
             return figures | {"rate": mean(figures["per_second"][seconds // 3 : seconds])}
 
         for _ in range(ROUNDS):
-            limited = await steady("saturate", SECONDS, health=True, **{"in-flight": 600})
-            peaks.append(peak := limited["rate"])
-            runs["600 in flight, kube-apiserver's default limit"].append(limited | {"peak": peak})
             for factor in (1.5, 2):
+                # A machine's speed can change within seconds, so each offer follows a peak of its own.
+                limited = await steady("saturate", PEAK_SECONDS, health=True, concurrency=600)
+                peaks.append(peak := limited["rate"])
+                runs["600 in flight, kube-apiserver's default limit"].append(limited | {"peak": peak})
                 offered = await steady("offer", SECONDS, rate=round(factor * peak), health=True)
                 runs[f"{factor} times the peak"].append(offered | {"peak": peak})
         misjudged = proxy.logs()[logged:].count("endpoint state")
@@ -44,7 +51,7 @@ async def overload(cluster):
             spread([f["rate"] / f["peak"] for f in rounds]),
             dict(sum((Counter(f["errors"]) for f in rounds), Counter())) or "none",
             f"{max(f['p99'] for f in rounds):.1f}",
-            f"{sum(f['health']['calls'] for f in rounds)} of {4 * SECONDS * ROUNDS}",
+            passed([f["health"] for f in rounds]),
             f"{max(f['health']['max'] for f in rounds):.2f}",
         ]
         for title, rounds in runs.items()

@@ -1,5 +1,6 @@
 """What the service does with a call before and after it is sent."""
 
+import asyncio
 import gc
 from collections import Counter
 
@@ -8,7 +9,7 @@ import pytest
 from etcd_retry_proxy._calls.call import Call
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._core import records
-from etcd_retry_proxy._core.admission import CALLS_PER_TURN
+from etcd_retry_proxy._core.admission import CALLS_PER_TURN, MANY_IN_FLIGHT
 from etcd_retry_proxy._core.retry import methods
 from etcd_retry_proxy._core.retry.delivery import Delivery
 from etcd_retry_proxy._core.rpc import Caller, Code
@@ -78,6 +79,42 @@ async def test_refusals_reach_their_callers_and_are_counted_though_other_callers
     ]
 
 
+async def test_turns_slow_down_but_go_on_while_etcd_is_far_behind(monkeypatch):
+    async with instant_proxy(settings_with(), [].append) as (proxy, link):
+        served, loop, sent_at = Served(proxy, link, []), asyncio.get_running_loop(), []
+        answering = link.call
+
+        def ignore_puts(path, *arguments):
+            if path != methods.PUT.path:
+                return answering(path, *arguments)
+            sent_at.append(loop.time())
+            return link
+
+        monkeypatch.setattr(link, "call", ignore_puts)
+        calls = [served.put(b"key") for _ in range(MANY_IN_FLIGHT + 11 * CALLS_PER_TURN)]
+        await eventually(lambda: len(sent_at) == len(calls))
+        assert sent_at[-1] - sent_at[MANY_IN_FLIGHT] > 0.1
+        assert not served.endings
+        for call in calls:
+            call.on_cancel()
+
+
+@pytest.mark.parametrize("serializable", [False, True])
+async def test_list_counts_as_unanswered_until_its_reply_or_its_cancellation(served, serializable):
+    def read(**fields):
+        request = pb.RangeRequest(key=b"a", **fields).SerializeToString()
+        return served.proxy.call(methods.RANGE.path, Caller(), request, served)
+
+    unanswered = served.proxy._context.world.cluster._bulk.unanswered
+    read()
+    lists = [read(range_end=b"b", serializable=serializable) for _ in range(2)]
+    assert len(unanswered) == 2
+    lists[0].on_cancel()
+    assert len(unanswered) == 1
+    await served.idle()
+    assert not unanswered
+
+
 async def test_calls_that_have_ended_are_freed_without_the_cycle_collector(served):
     def alive():
         return sum(isinstance(it, (ClientCall, Call, Delivery)) for it in gc.get_objects())
@@ -96,6 +133,7 @@ async def test_calls_that_have_ended_are_freed_without_the_cycle_collector(serve
         gc.enable()
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("where", ["next_step", "answered"])
 async def test_bug_ends_one_call_and_its_text_is_not_logged(served, monkeypatch, where):
     real = getattr(Delivery, where)

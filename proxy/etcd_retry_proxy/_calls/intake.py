@@ -39,19 +39,24 @@ class Intake:
         admission.allowance -= 1
         # A turn is timed only once its allowance is spent, so that a trickle of calls pays nothing for it.
         if not admission.allowance:
-            self._context.loop.call_soon(self._turn_ended, now)
+            self._end_turn_soon(now)
         self._start(call, now)
+
+    def _end_turn_soon(self, began_at: float) -> None:
+        if pause := self._admission.pause_seconds(self._context.unanswered):
+            self._context.loop.call_later(pause, self._turn_ended, began_at)
+        else:
+            self._context.loop.call_soon(self._turn_ended, began_at)
 
     def _turn_ended(self, began_at: float) -> None:
         context, now = self._context, self._context.now()
         started, refused = self._admission.turn_ended(now - began_at, now)
+        # Refusals come first, or the choice of a pause would count those calls as in flight.
+        counts = Counter([call.method.name for call in refused if call.refuse(HOLD_FULL)])
         if not self._admission.allowance:
-            context.loop.call_soon(self._turn_ended, now)
+            self._end_turn_soon(now)
         for call in started:
             if call.responder is not None:
                 self._start(call, context.now())
-        if refused:
-            for name, count in Counter(
-                [call.method.name for call in refused if call.refuse(HOLD_FULL)]
-            ).items():
-                context.emit(Overloaded(name, count))
+        for name, count in counts.items():
+            context.emit(Overloaded(name, count))

@@ -1,8 +1,8 @@
 """Which calls start now, which wait and which are refused, when they come faster than one core can work.
 
 A *turn* is one pass over all that the transport has ready. Starting only so many calls in each keeps turns
-short, and so keeps probes and streams moving. No count of calls in flight could do that: it cannot tell a
-busy proxy from a slow etcd.
+short, and so keeps probes and streams moving. No cap on the calls in flight could do that: it cannot tell a
+busy proxy from a slow etcd. Their count only slows the turns down, and never stops them.
 """
 
 import math
@@ -15,6 +15,8 @@ CALLS_PER_TURN: Final = 64
 _MOST_CALLS_PER_TURN: Final = 512
 # Well above what a call costs, so that calls alone never make a turn long enough to raise the allowance.
 _TURN_SECONDS_PER_CALL: Final = 0.0005
+MANY_IN_FLIGHT: Final = 2_048
+_PAUSE_SECONDS: Final = 0.02
 _PATIENT_SECONDS: Final = 64.0
 _HOPELESS_SECONDS: Final = 0.25
 _SUSTAINED_SECONDS: Final = 5.0
@@ -54,6 +56,13 @@ class Admission(Generic[Call]):
             self._excess.append(max(self._lanes.values(), key=len).pop()[0])
         else:
             self.waiting += 1
+
+    def pause_seconds(self, unanswered: int) -> float:
+        """How long to put off the end of a turn whose allowance is spent.
+
+        When etcd falls behind, more calls only make it slower, and there a health read cannot pass them.
+        """
+        return _PAUSE_SECONDS if unanswered - self.waiting >= MANY_IN_FLIGHT else 0.0
 
     def turn_ended(self, turn_seconds: float, now: float) -> tuple[list[Call], list[Call]]:
         """The waiting calls to start, and those to refuse."""

@@ -35,10 +35,9 @@ const (
 var (
 	target      = flag.String("target", "", "HOST:PORT or unix:///PATH")
 	load        = flag.String("load", "read", "seed, read, write, list, watch, hold, saturate, offer or flood")
-	concurrency = flag.Int("concurrency", 1, "calls in flight; for saturate and offer, connections")
+	concurrency = flag.Int("concurrency", 1, "calls in flight")
 	connections = flag.Int("connections", 1, "connections to spread calls and watches over")
 	watches     = flag.Int("watches", 0, "quiet watches to keep open, each on a stream of its own")
-	inFlight    = flag.Int("in-flight", 0, "calls in flight, for saturate")
 	rate        = flag.Int("rate", 0, "calls a second, for offer and flood")
 	duration    = flag.Duration("duration", time.Second, "how long to run")
 	checkHealth = flag.Bool("health", false, "also read four times a second, as kube-apiserver's health check does")
@@ -173,8 +172,9 @@ func watch(conn *grpc.ClientConn, key, end string, start int64) pb.Watch_WatchCl
 // deliver writes, and waits for the event on every stream, over and over. Each delivery counts as a call.
 func deliver(conn *grpc.ClientConn, results *tally) func() error {
 	var streams []pb.Watch_WatchClient
+	from := nextRevision(conn)
 	for range watchers {
-		streams = append(streams, watch(conn, "/bench/watch", "", nextRevision(conn)))
+		streams = append(streams, watch(conn, "/bench/watch", "", from))
 	}
 	return func() error {
 		start := time.Now()
@@ -245,7 +245,11 @@ func main() {
 			}
 		})
 	}
-	for n := range *concurrency {
+	count := *concurrency
+	if *load == "offer" || *load == "saturate" {
+		count = *connections // One worker keeps many calls going on a connection.
+	}
+	for n := range count {
 		switch *load {
 		case "seed":
 			must(kv(0).Put(ctx, &pb.PutRequest{Key: []byte("/bench/read"), Value: value}))
@@ -266,10 +270,10 @@ func main() {
 			must(io.ReadAll(os.Stdin))
 		case "offer":
 			reader := dialBare()
-			workers = append(workers, func() { reader.offer(float64(*rate)/float64(*concurrency), &results) })
+			workers = append(workers, func() { reader.offer(float64(*rate)/float64(count), &results) })
 		case "saturate":
 			reader := dialBare()
-			workers = append(workers, func() { reader.keepInFlight(*inFlight / *concurrency, &results) })
+			workers = append(workers, func() { reader.keepInFlight(*concurrency/count, &results) })
 		case "flood":
 			megabyte := make([]byte, 1_000_000)
 			workers = append(workers, func() {
