@@ -58,8 +58,8 @@ class OpenCalls:
 
     def _sweep(self) -> None:
         assert self._sweep_at is not None
-        members, now = self._members, self._loop.time()
-        members.woke(self._sweep_at)
+        members = self._members
+        now = members.woke(self._sweep_at)
         late, self._sweep_at = now - self._sweep_at > _SWEEP_SECONDS, None
         if not self._calls:
             return

@@ -85,10 +85,11 @@ class Members:
             if newly_in_doubt or now - self._refreshed_at >= _FRESH_SECONDS:
                 self.refresh()
 
-    def woke(self, due_at: float) -> None:
-        """A timer has fired. A pause of the proxy's own is no member's fault."""
+    def woke(self, due_at: float) -> float:
+        """A timer has fired, at the time returned. A pause of the proxy's own is no member's fault."""
         if (now := self._now()) - due_at > _PAUSED_SECONDS:
             self.cluster.excuse(due_at, now)
+        return now
 
     def link_silent(self, links: MemberLinks, link: Link, *, silent: bool) -> None:
         """Whether the link keeps a cheap question waiting."""

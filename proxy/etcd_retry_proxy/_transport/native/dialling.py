@@ -159,7 +159,10 @@ class Dialler:
         return f"the TLS handshake failed: {reason or error.strerror or 'the connection was closed'}"
 
     async def _why_no_settings(self, wire: MemberWire, error: Exception | None, place: Place) -> str:
-        if "ALERT" in (reason := getattr(error, "reason", None) or ""):
+        reason = getattr(error, "reason", None) or ""
+        if "ALERT" not in reason and self._address.scheme == "https" and not wire.first_bytes:
+            reason = await self._reason_given_to_silence(place)
+        if "ALERT" in reason:
             return self._explain_alert(reason)  # TLS 1.3 judges our certificate after the handshake.
         if wire.connection.greeted:
             return "the member is closing its connections"
@@ -170,8 +173,6 @@ class Dialler:
         if wire.first_bytes:
             return "the server does not speak gRPC"
         if self._address.scheme == "https":
-            if "ALERT" in (reason := await self._reason_given_to_silence(place)):
-                return self._explain_alert(reason)
             return (
                 "the member closed the connection after the TLS handshake; "
                 f"does it accept our --cert, and {_PEER_PORT}"
