@@ -208,7 +208,10 @@ class Etcd:
             await self.call("Auth/RoleGrantPermission", encode(name, grant))
 
     async def enable_auth(self, cluster, root_password="root-password"):
-        """Add root, turn auth on and log this client in as root. `cluster` learns the password too."""
+        """Add root, turn auth on and log this client in as root. `cluster` learns the password too.
+
+        Add other users afterwards. If they come first, etcd 3.5 can keep a stale record of root, and deny it.
+        """
         await self.add_user("root", root_password)
         await self.call("Auth/AuthEnable")
         cluster.use_root_password(root_password)

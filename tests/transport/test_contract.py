@@ -359,7 +359,12 @@ async def test_pause_holds_back_a_clients_messages_and_its_half_close(client, se
 @pytest.mark.parametrize("action", ["pause", "cancel"])
 async def test_sink_can_stop_its_stream_from_inside_a_callback(client, service, action):
     stream = client.stream()
-    stream.on_message = lambda message: (stream.messages.append(message), getattr(stream.upstream, action)())
+
+    def on_message(message):
+        stream.messages.append(message)
+        getattr(stream.upstream, action)()
+
+    stream.on_message = on_message
     handler = await service.next()
     for message in (b"1", b"2", b"3"):
         handler.client.send(message)
@@ -568,13 +573,17 @@ async def test_listener_that_stops_accepting_finishes_its_calls(server, client, 
     await soon(lambda: stream.messages == [b"more"])
 
 
-async def test_call_that_races_a_drain_is_answered_or_never_served(server, client):
+async def test_call_that_races_a_drain_is_answered_or_never_served(server, client, names):
     calls = []
     for turn in range(40):
         calls.append(client.call(ECHO))
         if turn == 20:
             server.listener.stop_accepting()
         await asyncio.sleep(0)
+    if names[1] == "grpcio":
+        # As it stops, grpc.aio can keep one call from its handlers. That ends with the close after a drain.
+        await soon(lambda: sum(not call.ends for call in calls) <= 1)
+        await server.listener.close()
     results = [await call for call in calls]
     unsent = sum(result != b"" and result.never_sent for result in results)
     assert results.count(b"") <= server.service.calls <= len(calls) - unsent

@@ -121,8 +121,8 @@ async def test_go_client_does_not_resend_when_a_later_attempt_meets_a_bad_token(
 ):
     cluster = await make_cluster(1)
     root = await connect(cluster.members[0])
-    await root.add_user("app", "pw", {"/": "readwrite"})
     await root.enable_auth(cluster)
+    await root.add_user("app", "pw", {"/": "readwrite"})
     relay = await make_relay(cluster)
     proxy = await make_proxy(relay, "--user=root:root-password")
     revision = (await root.put("/k", "old")).header.revision

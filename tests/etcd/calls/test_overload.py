@@ -51,22 +51,22 @@ async def test_call_with_a_short_timeout_passes_the_queue(shared_proxy, client, 
     assert sum(revision > urgent for revision in revisions) > 1000
 
 
-async def test_watch_keeps_up_with_a_rush_of_writes(shared_proxy, client, prefix):
-    watch = client.watch()
-    await watch.create(prefix, prefix=True)
-    events = []
-
-    async def follow():
+async def test_watch_keeps_up_with_a_rush_of_writes(shared_proxy, client, direct, prefix):
+    async def follow(watch, events):
         while len(events) < 4000:
             events.extend((await watch.receive()).events)
 
-    following = asyncio.create_task(follow())
+    watches, events, direct_events = (client.watch(), direct.watch()), [], []
+    for watch in watches:
+        await watch.create(prefix, prefix=True)
+    following = asyncio.gather(*map(follow, watches, (events, direct_events)))
     # It must outlast the 100 ms for which etcd sets aside a watch that a burst has overrun.
     await asyncio.gather(*await rush(shared_proxy, client, prefix, 4000))
     # This client reads more slowly than the proxy writes, so it gets time for what has already left.
     shared_proxy.process.freeze()
+    enough = max(1000, len(direct_events) // 2)
     try:
-        await eventually(lambda: len(events) > 1000)
+        await eventually(lambda: len(events) > enough)
     finally:
         shared_proxy.process.thaw()
     await following

@@ -49,6 +49,8 @@ async def test_rivals_outlast_a_leader_that_is_frozen_until_the_proxy_gives_its_
     leader, (follower, _) = await cluster.leader(), await cluster.followers()
     proxy = await make_proxy(cluster, "--drain-timeout=60s")
     contest = await Contest(await connect(follower), prefix).begin(await connect(proxy))
+    # A rival reads before it watches the holder's key, and etcd itself fails a read that meets the freeze.
+    await reaches(leader, "etcd_debugging_mvcc_watcher_total", 2)
 
     leader.freeze()
     await eventually(

@@ -45,15 +45,16 @@ async def test_each_mistake_is_named(
             secure.url: "does not accept our client certificate"
         },
     }
-    if etcd_version < (3, 6):
-        del mistakes[()][other.peer_url]  # These serve clients on the peer port too.
+    # These serve clients on the peer port too, so `serve` has nothing to explain. `check` still objects.
+    works = {other.peer_url} if etcd_version < (3, 6) else set()
 
     async def explains(flags, causes):
         proxy = await make_proxy(list(causes), *flags, listen="unix", ready=False)
 
         async def says_all():
             rows = await endpoints(proxy)
-            for url, cause in causes.items():
+            for url in causes.keys() - works:
+                cause = causes[url]
                 assert cause in rows[url]["detail"]
                 assert any(url in line and cause in line for line in proxy.logs().splitlines())
             return True

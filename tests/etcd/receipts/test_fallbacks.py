@@ -156,11 +156,11 @@ def with_auth(start, connect, make_relay, make_proxy):
     async def make(proxy_rights, version=None):
         cluster = await start(one_member(version=version))
         root = await connect(cluster.members[0])
+        await root.enable_auth(cluster)
         await root.add_user("proxy", "pw", proxy_rights)
         await root.add_user("both", "pw", {"/app/": "readwrite", RECEIPTS: "readwrite"})
         await root.add_user("app-only", "pw", {"/app/": "readwrite"})
         await root.add_user("blind", "pw", {"/app/": "write", RECEIPTS: "readwrite"})
-        await root.enable_auth(cluster)
         relay = await make_relay(cluster)
         proxy = await make_proxy(
             relay, "--exactly-once", "--user=proxy", env={"ETCD_RETRY_PROXY_PASSWORD": "pw"}

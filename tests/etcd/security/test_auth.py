@@ -19,9 +19,9 @@ DENIED = "etcdserver: permission denied"
 
 async def add_users(cluster, tls=None):
     async with Etcd((await cluster.leader()).url, tls=tls) as admin:
+        await admin.enable_auth(cluster, ROOT_PASSWORD)
         await admin.add_user("alice", "alice-password", {"/alice/": "readwrite"})
         await admin.add_user("bob", "bob-password", {"/bob/": "readwrite", "/alice/": "read"})
-        await admin.enable_auth(cluster, ROOT_PASSWORD)
 
 
 @pytest.fixture(scope="module")

@@ -78,9 +78,9 @@ async def test_a_second_cluster_an_alarm_and_a_lost_quorum_are_problems(shared_c
 async def test_rights_are_tried_and_nothing_is_changed(make_cluster, authority, connect):
     cluster = await make_cluster(1, tls=authority.cluster_tls())
     root = await connect(cluster.members[0], tls=authority.issue("root").pem)
+    await root.enable_auth(cluster)
     await root.add_user("app", "secret", {"/registry/": "readwrite", "/etcd-retry-proxy/": "read"})
     await root.add_user("probe", "secret", {"/etcd-retry-proxy/": "readwrite"})
-    await root.enable_auth(cluster)
     revision = await cluster.revision()
 
     async def check_as(name, *flags):

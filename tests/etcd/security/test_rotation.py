@@ -200,8 +200,8 @@ async def test_a_renewal_that_etcd_would_not_take_is_kept_out_until_it_would(
 ):
     cluster = await make_cluster(1, tls=authority.cluster_tls())
     root = await connect(cluster.members[0], tls=authority.issue("root").pem)
-    await root.add_user("proxy", "unused", {"/registry/": "readwrite"})
     await root.enable_auth(cluster)
+    await root.add_user("proxy", "unused", {"/registry/": "readwrite"})
     at_proxy, good = SymlinkSwap(tmp_path / "proxy"), authority.issue("proxy")
     at_proxy.install(good, authority)
     relay = await make_relay(cluster)
@@ -238,8 +238,8 @@ async def test_a_proxy_that_started_with_an_expired_certificate_says_so_and_take
     at_proxy = InPlace(tmp_path / "proxy")
     at_proxy.install(authority.issue("proxy", lifetime=datetime.timedelta(hours=-1)), authority)
     proxy = await make_proxy(cluster, *at_proxy.files.client_flags, listen="unix", ready=False)
+    await eventually(lambda: f"--cert '{at_proxy.files.cert}' expired at" in proxy.logs())
     await reaches(proxy, "endpoint_state", 1, state="down")
-    assert f"--cert '{at_proxy.files.cert}' expired at" in proxy.logs()
 
     at_proxy.install(authority.issue("proxy"), authority)
 

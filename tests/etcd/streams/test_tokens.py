@@ -33,13 +33,14 @@ class Guarded(NamedTuple):
 
 
 @contextlib.asynccontextmanager
-async def guarded(*token_flags):
+async def guarded(*token_flags, follower_only=False):
     flags = [*STEADY_LEADER, "--bcrypt-cost=4", *token_flags]
     async with Cluster(toolchain.path("etcd"), flags=flags) as cluster:
         leader, followers = await cluster.leader(), await cluster.followers()
-        async with Etcd(leader.url) as admin, Relay([followers[0].url, leader.url]) as relay:
-            await admin.add_user("app", PASSWORD, {"/": "readwrite"})
+        urls = [followers[0].url] if follower_only else [followers[0].url, leader.url]
+        async with Etcd(leader.url) as admin, Relay(urls) as relay:
             await admin.enable_auth(cluster, PASSWORD)
+            await admin.add_user("app", PASSWORD, {"/": "readwrite"})
             env = {"ETCD_RETRY_PROXY_PASSWORD": PASSWORD}
             async with Proxy(relay.endpoints, "--user=root", env=env) as proxy:
                 yield Guarded(followers[0], leader, relay, proxy, admin)
@@ -193,8 +194,11 @@ async def test_an_expired_token_is_refused_as_etcd_refuses_it_and_older_watches_
 
 @contextlib.asynccontextmanager
 async def lagging(rig):
-    """The follower misses what the body does, and gets the body's requests as it begins to catch up."""
-    await reaches(rig.proxy, "usable_members", 2)
+    """The follower misses what the body does, and gets the body's requests as it begins to catch up.
+
+    On a busy machine this takes seconds. So the rig needs tokens that last, and no other member to go to.
+    """
+    await reaches(rig.proxy, "usable_members", 1)
     await rig.admin.login("root", PASSWORD)
     rig.follower.freeze()
     try:
@@ -215,23 +219,27 @@ async def reply_to_a_create(rig, stream, key):
     return await creating
 
 
-async def test_a_watch_right_after_a_grant_and_a_login_is_accepted(either, connect, prefix):
-    async with lagging(either):
-        await either.admin.add_user("newcomer", PASSWORD, {prefix: "read"})
-        direct = await connect(either.leader)
+@pytest.mark.parametrize("kind", ["simple", "jwt"])
+async def test_a_watch_right_after_a_grant_and_a_login_is_accepted(kind, start, connect, prefix, tmp_path):
+    flags = [jwt_flag(tmp_path, 600)] if kind == "jwt" else []
+    rig = await start(guarded(*flags, follower_only=True))
+    async with lagging(rig):
+        await rig.admin.add_user("newcomer", PASSWORD, {prefix: "read"})
+        direct = await connect(rig.leader)
         await direct.login("newcomer", PASSWORD)
-        client = await connect(either.proxy, metadata=direct.metadata)
-        reply = await reply_to_a_create(either, client.watch(), prefix)
+        client = await connect(rig.proxy, metadata=direct.metadata)
+        reply = await reply_to_a_create(rig, client.watch(), prefix)
     assert (reply.created, reply.cancel_reason) == (True, "")
 
 
-async def test_a_watch_right_after_its_rights_were_revoked_is_refused(simple, connect, prefix):
-    await simple.admin.login("root", PASSWORD)
-    await simple.admin.add_user("leaver", PASSWORD, {prefix: "read"})
-    client, _ = await logged_in(simple, connect, "leaver")
+async def test_a_watch_right_after_its_rights_were_revoked_is_refused(start, connect, prefix):
+    rig = await start(guarded(follower_only=True))
+    await rig.admin.add_user("leaver", PASSWORD, {prefix: "read"})
+    client = await connect(rig.proxy)
+    await client.login("leaver", PASSWORD)
     stream = client.watch()
     assert not (await stream.create(f"{prefix}before")).canceled
-    async with lagging(simple):
-        await simple.admin.call("Auth/UserRevokeRole", encode("leaver", "leaver"))
-        reply = await reply_to_a_create(simple, stream, f"{prefix}after")
+    async with lagging(rig):
+        await rig.admin.call("Auth/UserRevokeRole", encode("leaver", "leaver"))
+        reply = await reply_to_a_create(rig, stream, f"{prefix}after")
     assert reply.cancel_reason.endswith("etcdserver: permission denied")

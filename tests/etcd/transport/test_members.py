@@ -7,7 +7,7 @@ import pytest
 
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._lab.member import Tls
-from tests.support import STEADY_LEADER, reaches
+from tests.support import STEADY_LEADER, eventually, reaches
 
 AES_128 = "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256"
 AES_256 = "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384"
@@ -56,8 +56,8 @@ async def test_tls_flags_decide_which_members_are_used(
 
     async def is_refused(url, flag, advice):
         proxy = await make_proxy([url], *identity, flag, listen="unix", ready=False)
+        await eventually(lambda: advice in proxy.logs())
         await reaches(proxy, "endpoint_state", 1, state="down")
-        assert advice in proxy.logs()
 
     await asyncio.gather(
         is_refused(member.url, "--tls-min-version=TLS1.3", "compare --tls-min-version"),
