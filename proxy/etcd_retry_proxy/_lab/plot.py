@@ -43,9 +43,10 @@ def draw(acts: Sequence[Act], title: str, file: Path) -> None:
         panel.set(ylim=(0.0003, 60), ylabel="Latency")
         panel.margins(x=0.01)
         panel.spines[["top", "right"]].set_visible(False)
-        for act in acts:
+        for place, act in enumerate(acts):
             middle = (act.faults[0].start + act.faults[-1].end) / 2 - zero
-            panel.text(middle, 50, act.kind, ha="center", va="top", fontsize="small")
+            # A name can be wider than its act, so neighbours stand at different heights.
+            panel.text(middle, 25 if place % 2 else 55, act.kind, ha="center", va="top", fontsize="small")
     panels[1].set_xlabel(
         "Start of the call (s). Between kinds of fault, both loads pause until every call has ended."
     )
