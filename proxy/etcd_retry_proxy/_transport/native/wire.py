@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-from typing import Final, Generic, TypeVar, cast
+from typing import Final, Generic, cast
 
 from etcd_retry_proxy._transport.native import limits
 from etcd_retry_proxy._transport.native.frames import Error
-from etcd_retry_proxy._transport.native.http2 import Connection
-
-C = TypeVar("C", bound=Connection)
+from etcd_retry_proxy._transport.native.http2 import C
 
 # The loop reads from one socket for as long as it has data. After this many frames, the others get a turn.
 _FRAMES_PER_TURN: Final = 2_048
