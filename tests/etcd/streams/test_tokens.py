@@ -73,11 +73,11 @@ def either(request, simple, jwt):
     return {"simple": simple, "jwt": jwt}[request.param]
 
 
-async def logged_in(rig, connect, name="app"):
+async def logged_in(rig, connect):
     """A client of the proxy and one of the leader, with the same token."""
     await reaches(rig.proxy, "usable_members", 2)
     direct = await connect(rig.leader)
-    await direct.login(name, PASSWORD)
+    await direct.login("app", PASSWORD)
     return await connect(rig.proxy, metadata=direct.metadata), direct
 
 
