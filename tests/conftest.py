@@ -56,7 +56,10 @@ async def cluster(make_cluster):
 
 @pytest.fixture(scope="session")
 async def shared_cluster():
-    """Three members that all tests share. Keep to keys under `prefix`, and cause no fault but in a relay."""
+    """Three members that all tests share. Keep to keys under `prefix`, and cause no fault but in a relay.
+
+    Its revision can move at any time, as the leases of earlier tests expire.
+    """
     async with Cluster(toolchain.path("etcd"), flags=STEADY_LEADER) as shared:
         yield shared
 

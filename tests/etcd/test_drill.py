@@ -24,11 +24,12 @@ def drill():
 
 
 async def test_drill_compares_both_sides_draws_them_and_leaves_other_clusters_alone(
-    drill, shared_cluster, tmp_path
+    drill, make_cluster, tmp_path
 ):
+    other = await make_cluster(1)
     (tmp_path / "tmp").mkdir()
-    theirs = dict.fromkeys(("ETCDCTL_ENDPOINTS", "ETCD_RETRY_PROXY_ENDPOINTS"), shared_cluster.endpoints)
-    their_revision = await shared_cluster.revision()
+    theirs = dict.fromkeys(("ETCDCTL_ENDPOINTS", "ETCD_RETRY_PROXY_ENDPOINTS"), other.endpoints)
+    their_revision = await other.revision()
     flags = ("--fault", " Learner ", "--duration", "1s", "--exactly-once", "--json")
 
     done = await run(
@@ -41,7 +42,7 @@ async def test_drill_compares_both_sides_draws_them_and_leaves_other_clusters_al
     assert proxy["calls"] > 0
     assert (proxy["errors"], proxy["wrong_answers"]) == (0, 0)
     assert f"Through the proxy: 0 of {proxy['calls']:,} calls failed" in (tmp_path / "plot.SVG").read_text()
-    assert await shared_cluster.revision() == their_revision
+    assert await other.revision() == their_revision
     assert not list((tmp_path / "tmp").iterdir())
 
 

@@ -10,7 +10,7 @@ from grpc import aio
 
 from etcd_retry_proxy._lab.ports import free_port
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import Etcd, compare_mod, get_op, put_op, reaches
+from tests.support import STEADY_LEADER, Etcd, compare_mod, get_op, put_op, reaches
 from tests.support.etcd import encode
 
 
@@ -21,23 +21,11 @@ async def outcome(call):
         return error.code(), error.details()
 
 
-@pytest.fixture
-async def grant(client):
-    """Grants leases that end with the test. Left to expire, they would move a later test's revision."""
-    leases = []
-
-    async def grant():
-        leases.append(await client.grant(60))
-        return leases[-1]
-
-    yield grant
-    for lease in leases:
-        await client.revoke(lease)
-
-
-async def test_replies_and_errors_are_etcds_own(shared_cluster, client, direct, prefix, connect, grant):
-    key, leader = prefix.encode(), await connect(await shared_cluster.leader())
-    lease = await grant()
+async def test_replies_and_errors_are_etcds_own(make_cluster, make_proxy, prefix, connect):
+    cluster = await make_cluster(flags=STEADY_LEADER)
+    client, direct = await connect(await make_proxy(cluster)), await connect(cluster.members[0])
+    key, leader = prefix.encode(), await connect(await cluster.leader())
+    lease = await client.grant(600)
     written = await client.put(key, "v", lease=lease)
     future = written.header.revision + 10**6
     for member, method, request in [
@@ -125,13 +113,13 @@ async def test_client_that_pings_often_keeps_its_quiet_watch(shared_proxy, clien
 
 
 @pytest.mark.parametrize("ending", ["deadline", "cancel"])
-async def test_lock_waits_and_its_callers_end_reaches_etcd(client, direct, prefix, grant, ending):
+async def test_lock_waits_and_its_callers_end_reaches_etcd(client, direct, prefix, ending):
     lock = "/v3lockpb.Lock/Lock"
-    await client.call(lock, encode(prefix + "lock", await grant()))
+    await client.call(lock, encode(prefix + "lock", await client.grant(60)))
     # A poll could miss a contender that comes and goes.
     contenders = direct.watch()
     await contenders.create(prefix, prefix=True)
-    request = encode(prefix + "lock", await grant())
+    request = encode(prefix + "lock", await client.grant(60))
     rival = asyncio.create_task(client.call(lock, request, timeout=1.5 if ending == "deadline" else None))
     (came,) = (await contenders.receive()).events
     if ending == "cancel":
