@@ -9,6 +9,14 @@ from grpc.aio import AioRpcError
 
 from tests.support import compare_mod, eventually, put_op
 
+_KINDS = {"read", "create", "event"}
+_LOOP_PASSES_PER_TURN = 16
+"""grpc.aio signals each result with a byte on a socket, and takes one byte in each pass of the event loop.
+
+A busy machine puts the calls behind their schedule. Were they then started in every pass, that socket would
+fill, and results would come only every 200 passes, with a single event among them.
+"""
+
 
 class Sample(NamedTuple):
     kind: str
@@ -60,7 +68,9 @@ class Traffic:
 
         def latest():
             members = {s.kind: s.member_id for s in self.samples if s.start >= now and not s.error}
-            return len(members) == 3 and members
+            missing = _KINDS - members.keys()
+            assert not missing, f"no {missing}; last errors: {self.errors[-3:]}; watch: {self._watching}"
+            return members
 
         return await eventually(latest)
 
@@ -72,6 +82,8 @@ class Traffic:
                 asyncio.create_task(self._timed("read", self._client.get(self._prefix))),
                 asyncio.create_task(self._timed("create", self._create(f"{self._prefix}{turn}".encode()))),
             ]
+            for _ in range(_LOOP_PASSES_PER_TURN):
+                await asyncio.sleep(0)
 
     async def _create(self, key):
         self._started_at[key] = time.monotonic()

@@ -6,6 +6,7 @@ import time
 import psutil
 
 from tests.support import eventually
+from tests.support.traffic import Traffic
 
 
 async def seconds_for(call):
@@ -92,3 +93,11 @@ async def test_distance_adds_a_round_trip_and_keeps_the_order(shared_cluster, ma
     await asyncio.sleep(0.05)
     relay.heal()
     assert (await read).value == value
+
+
+async def test_traffic_that_is_behind_its_schedule_still_reads_its_watch(make_cluster, connect, prefix):
+    client = await connect((await make_cluster(1)).members[0])
+    async with Traffic(client, prefix, rate=1_000_000) as traffic:
+        await eventually(lambda: len(traffic.of("create")) >= 500)
+        await traffic.goes_on()
+    assert traffic.errors == []
