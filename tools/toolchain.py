@@ -1,6 +1,6 @@
 """The programs that the tests need, installed on first use into `~/.cache/etcd-retry-proxy`.
 
-    python -m tools.toolchain            install everything that `make test` needs
+    python -m tools.toolchain            install all of them, as `make test` does first
     python -m tools.toolchain NAME...    install these, and print their paths
 
 Each folder `tools/go/<module>/cmd/<name>` is a program called `<name>`, rebuilt when its source changes.
@@ -100,8 +100,8 @@ def main(names: list[str]) -> None:
     for name in names:
         print(path(name))
     if not names:
-        # The rolling-upgrade test starts from 3.5, so only the newest etcd can wait until it is asked for.
-        for name in ["etcd", "grpc-js", *_CONDA, *(name for name in _go_programs() if name != "etcd-3.7")]:
+        # A build that is left to a test counts against that test's time limit.
+        for name in ["etcd", "grpc-js", *_CONDA, *_go_programs()]:
             path(name)
 
 
