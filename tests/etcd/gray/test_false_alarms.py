@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.support import run
+from tests.support import get_op, run
 from tests.support.traffic import Traffic
 from tools import toolchain
 
@@ -31,10 +31,18 @@ async def slow_disks(cluster, proxy, client, relay):
 
 
 async def starved_members(cluster, proxy, client, relay):
-    with contextlib.ExitStack() as faults:
+    """All stop for 400 ms, over and over. In between, they run until each has passed a read.
+
+    With turns of a fixed length, a busy machine makes one member miss several on end, which is a real stall.
+    """
+    until = time.monotonic() + SECONDS
+    while time.monotonic() < until:
         for member in cluster.members:
-            faults.enter_context(member.starved())
-        await asyncio.sleep(SECONDS)
+            member.freeze()
+        await asyncio.sleep(0.4)
+        for member in cluster.members:
+            member.thaw()
+        await asyncio.gather(*(member.call("KV/Range", get_op("turn").range) for member in cluster.members))
 
 
 async def starved_proxy(cluster, proxy, client, relay):
