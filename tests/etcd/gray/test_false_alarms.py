@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import signal
 import time
 
 import pytest
@@ -38,7 +39,7 @@ async def starved_members(cluster, proxy, client, relay):
     until = time.monotonic() + SECONDS
     while time.monotonic() < until:
         for member in cluster.members:
-            member.freeze()
+            member.process.signal(signal.SIGSTOP)  # `freeze` would wait, while the others ran on.
         await asyncio.sleep(0.4)
         for member in cluster.members:
             member.thaw()
