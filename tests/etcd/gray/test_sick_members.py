@@ -6,7 +6,7 @@ import pytest
 from grpc.aio import AioRpcError
 
 from tests.etcd.membership.looking import endpoints, printed_status
-from tests.support import eventually, exceeds, reaches
+from tests.support import VERDICT_SECONDS, eventually, exceeds, reaches
 from tests.support.etcd import encode
 from tests.support.traffic import Traffic
 
@@ -18,6 +18,21 @@ async def members(make_cluster):
     return [*await cluster.followers(), await cluster.leader()]
 
 
+async def is_left_for_good(member, proxy, traffic):
+    """Whether it is slow, or stays stalled, as it does when a slow disk leaves it seconds behind.
+
+    A stall that ends at once passes for a single pause, and the member serves again until it is judged slow.
+    """
+
+    def states():
+        return re.findall(rf"endpoint={member.url} state=(\w+)", proxy.logs())
+
+    before, creates = states(), len(traffic.of("create"))
+    if before[-1] == "stalled":
+        await eventually(lambda: states() != before or len(traffic.of("create")) > creates + 80)
+    return states() == before and before[-1] in ("slow", "stalled")
+
+
 @pytest.mark.parametrize("fault", ["starved", "slow_disk"])
 async def test_slow_follower_loses_reads_and_watches_and_gets_only_the_reads_back(
     members, make_proxy, connect, prefix, fault
@@ -27,8 +42,7 @@ async def test_slow_follower_loses_reads_and_watches_and_gets_only_the_reads_bac
     async with Traffic(await connect(proxy), prefix) as traffic:
         assert await traffic.goes_on() == {"read": slow.id, "event": slow.id, "create": leader.id}
         with getattr(slow, fault)():
-            # A slow disk can leave it seconds behind, and then it is stalled before it is slow.
-            await eventually(lambda: re.search(f"endpoint={slow.url} state=(slow|stalled)", proxy.logs()))
+            await eventually(lambda: is_left_for_good(slow, proxy, traffic), VERDICT_SECONDS)
             assert await traffic.goes_on() == {"read": other.id, "event": other.id, "create": leader.id}
             rows = await endpoints(proxy)
             assert [rows[member.url]["serves"] for member in members] == [
@@ -36,11 +50,8 @@ async def test_slow_follower_loses_reads_and_watches_and_gets_only_the_reads_bac
                 ["reads", "watches"],
                 ["writes"],
             ]
-            # A stall that ended at once would pass for a single pause.
-            creates, verdict = len(traffic.of("create")), f"endpoint={slow.url} state=slow"
-            await eventually(lambda: verdict in proxy.logs() or len(traffic.of("create")) > creates + 80)
         await eventually(lambda: proxy.metric("endpoint_state", endpoint=slow.url, state="serving"), 40)
-        assert verdict in proxy.logs()
+        assert f"endpoint={slow.url} state=slow" in proxy.logs()
         assert await traffic.goes_on() == {"read": slow.id, "event": other.id, "create": leader.id}
     assert traffic.errors == []
     assert await proxy.metric("stream_resumes_total") == 1
@@ -52,7 +63,7 @@ async def test_slow_leader_is_named_with_the_command_that_moves_it(members, make
     client = await connect(proxy)
     async with Traffic(client, prefix) as traffic:
         with leader.slow_disk():
-            await reaches(proxy, "leader_is_slow", 1)
+            await eventually(lambda: proxy.metric("leader_is_slow"), VERDICT_SECONDS)
             printed = await printed_status(proxy)
             assert "slow leader" in next(line for line in printed.splitlines() if line.startswith(leader.url))
             command = f"etcdctl --endpoints={leader.url} move-leader {heir.id:x}"

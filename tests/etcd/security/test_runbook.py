@@ -11,7 +11,7 @@ from grpc.aio import AioRpcError
 
 from etcd_retry_proxy._lab.cache import CONDA_ETCD, conda_program
 from tests.etcd.security.commands import status
-from tests.support import eventually, reaches, run
+from tests.support import VERDICT_SECONDS, eventually, reaches, run
 from tests.support.divergence import diverge, revision_of
 from tools import toolchain
 
@@ -100,7 +100,7 @@ async def test_a_slow_leader_is_named_and_moved(make_cluster, make_proxy, connec
         return await proxy.metric("leader_is_slow")
 
     with leader.slow_disk():
-        await eventually(called_slow)
+        await eventually(called_slow, VERDICT_SECONDS)
         shown = await status(proxy)
         assert re.search(rf"^{leader.url} .*slow leader", shown, re.MULTILINE), shown
         [(url, target_id)] = re.findall(r"etcdctl --endpoints[= ](\S+) move-leader (\w+)", shown)

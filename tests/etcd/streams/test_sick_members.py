@@ -6,7 +6,7 @@ import pytest
 
 from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-from tests.support import STEADY_LEADER, eventually, reaches
+from tests.support import STEADY_LEADER, VERDICT_SECONDS, eventually, reaches
 from tools import toolchain
 
 WATCHERS = "etcd_debugging_mvcc_watcher_total"
@@ -38,7 +38,7 @@ async def test_a_watch_leaves_a_starved_member_and_does_not_flap_with_it(
         return await proxy.metric("endpoint_state", endpoint=sick.url, state="slow")
 
     with sick.starved():
-        await eventually(write_until_slow)
+        await eventually(write_until_slow, VERDICT_SECONDS)
         await reaches(sick, WATCHERS, 0)
     await reaches(proxy, "endpoint_state", 1, endpoint=sick.url, state="serving")
     written.append((await direct.put(prefix)).header.revision)
