@@ -14,6 +14,12 @@ from tools import toolchain
 
 SECONDS = 6
 """Twice as long as it takes to call a member slow."""
+HEDGED_SHARE = 0.01
+MOST_ROUNDS = 10
+"""A round has some 300 reads, and one real pause of a member rightly hedges more than 1% of so few.
+
+So the trouble goes on while the share is too high. That outweighs a pause, but not hedging that keeps coming.
+"""
 
 
 async def full_load(cluster, proxy, client, relay):
@@ -82,6 +88,10 @@ async def distances(cluster, proxy, client, relay):
     await asyncio.sleep(SECONDS)
 
 
+async def hedged_share(proxy):
+    return await proxy.metric("hedges_total") / await proxy.metric("calls_total", method="KV/Range")
+
+
 @pytest.mark.parametrize(
     "trouble", [full_load, slow_disks, starved_members, starved_proxy, large_lists, distances]
 )
@@ -94,12 +104,15 @@ async def test_nothing_moves(make_cluster, make_relay, make_proxy, connect, pref
     before = len(proxy.logs())
     async with Traffic(await connect(proxy), prefix, rate=50) as traffic:
         await traffic.goes_on()
-        await trouble(cluster, proxy, await connect(proxy), relay)
-        await traffic.goes_on()
+        for _ in range(MOST_ROUNDS):
+            await trouble(cluster, proxy, await connect(proxy), relay)
+            await traffic.goes_on()
+            if (share := await hedged_share(proxy)) < HEDGED_SHARE:
+                break
 
     assert traffic.errors == []
     assert set(re.findall(r" state=(\w+)", proxy.logs()[before:])) <= {"serving"}
     assert await proxy.metric("stream_resumes_total") == 0
-    assert await proxy.metric("hedges_total") < 0.01 * await proxy.metric("calls_total", method="KV/Range")
+    assert share < HEDGED_SHARE
     if trouble is not slow_disks:
         assert "leader is slow" not in proxy.logs()
