@@ -13,6 +13,8 @@ import uvloop
 
 from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._control.commands import Commands, handlers_of
+from etcd_retry_proxy._control.server import ControlServer
 from etcd_retry_proxy._memory import keep_tidy
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.telemetry import Telemetry
@@ -81,12 +83,15 @@ async def _serve(settings: Settings) -> None:
     transport = transport_of(settings)
     dial = partial(transport.dial, settings=settings)
 
-    with contextlib.ExitStack() as stack:
+    async with contextlib.AsyncExitStack() as stack:
         try:
             to_etcd = CertificateFiles(PemFiles.of(settings, "cacert", "cert"), emit)
             to_clients = CertificateFiles(PemFiles.of(settings, "trusted_ca_file", "cert_file"), emit)
             proxy = Proxy(settings, lambda address: dial(address, to_etcd.pem), emit, random.Random())
-            stack.enter_context(telemetry.admin_port())
+            if address := settings.metrics_listen:
+                control = ControlServer(handlers_of(Commands(proxy, telemetry)))
+                control_socket = await stack.enter_async_context(control.serving(address.port))
+                stack.enter_context(telemetry.admin_port(address, control_socket))
             http = _HttpSide(proxy, settings)
             listener = transport.Listener(proxy, settings, lambda: to_clients.pem, http.protocol)
             await listener.start()

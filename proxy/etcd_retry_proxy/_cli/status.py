@@ -10,11 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from etcd_retry_proxy._check.running import fetch_status
-from etcd_retry_proxy._cli.params import BadSettings, OneLineErrors, printable
-from etcd_retry_proxy._config.parsing import parse_metrics_address
-from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN
-from etcd_retry_proxy._config.variables import PREFIX
+from etcd_retry_proxy._cli.control import finds_the_proxy, status_of
+from etcd_retry_proxy._cli.params import OneLineErrors, printable
+from etcd_retry_proxy._core.address import Address
 
 _STATE = ("ENDPOINT", "STATE", "FOR", "SERVES")
 _FIGURES = ("MEMBER", "VERSION", "READ", "WRITE", "ERRORS", "LAG", "QUOTA")
@@ -22,28 +20,14 @@ _WIDE_COLUMNS = 160
 
 
 @click.command("status", cls=OneLineErrors)
-@click.option(
-    "--metrics-listen",
-    default=DEFAULT_METRICS_LISTEN,
-    show_default=True,
-    envvar=f"{PREFIX}METRICS_LISTEN",
-    metavar="HOST:PORT",
-    help="The running proxy's --metrics-listen.",
-)
+@finds_the_proxy
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-def command(metrics_listen: str, as_json: bool) -> None:
+def command(address: Address, as_json: bool) -> None:
     """Print a running proxy's view of etcd.
 
     Exits with 1 if the proxy cannot be reached or is not ready.
     """
-    try:
-        address = parse_metrics_address(metrics_listen)
-    except ValueError as error:
-        raise BadSettings(str(error)) from None
-    try:
-        status = fetch_status(address)
-    except OSError as error:
-        raise click.ClickException(printable(str(error))) from None
+    status = status_of(address)
     if as_json:
         click.echo(json.dumps(status, indent=2))
     else:

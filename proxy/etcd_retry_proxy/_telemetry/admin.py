@@ -50,5 +50,5 @@ class AdminRoutes:
             return _UNAVAILABLE, "starting"
         if path == "/readyz":
             return (_UNAVAILABLE, levels.not_ready) if levels.not_ready else (_OK, "ok")
-        page = status_page(self._settings, summary, levels, self._snapshot.certificates.copy())
+        page = status_page(self._settings, summary, levels, self._snapshot)
         return _OK, json.dumps(page, indent=2)

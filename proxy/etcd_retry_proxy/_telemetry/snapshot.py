@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Final
+from typing import Any, Final
 
 from etcd_retry_proxy._core.records import (
     CertificateLoaded,
@@ -41,6 +41,7 @@ class Snapshot:
         self.summary: ClusterSummary | None = None
         self.levels: Levels | None = None
         self.certificates: dict[str, Certificate] = {}
+        self.control_socket: dict[str, Any] = {}
         self.tasks = 0
         self._beat_at = time.monotonic()
         self._source: tuple[asyncio.AbstractEventLoop, Callable[[], Levels]] | None = None

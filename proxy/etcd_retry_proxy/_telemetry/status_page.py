@@ -8,12 +8,12 @@ from etcd_retry_proxy._config.describing import describe
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Levels, MemberLevels
 from etcd_retry_proxy._telemetry.build import COMPILED
-from etcd_retry_proxy._telemetry.snapshot import Certificate, quota_used_ratio
+from etcd_retry_proxy._telemetry.snapshot import Snapshot, quota_used_ratio
 from etcd_retry_proxy._version import VERSION
 
 
 def status_page(
-    settings: Settings, summary: ClusterSummary, levels: Levels, certificates: dict[str, Certificate]
+    settings: Settings, summary: ClusterSummary, levels: Levels, snapshot: Snapshot
 ) -> dict[str, Any]:
     members = {member.endpoint: member for member in levels.members}
     return {
@@ -37,9 +37,10 @@ def status_page(
                 "expires": datetime.fromtimestamp(certificate.expires_at, UTC).isoformat(),
                 "rejected": certificate.rejected,
             }
-            for role, certificate in certificates.items()
+            for role, certificate in snapshot.certificates.copy().items()
         ],
         "settings": describe(settings),
+        "control_socket": snapshot.control_socket,
     }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address, parse_endpoint
@@ -44,13 +45,12 @@ class Telemetry:
         summary = self._snapshot.summary
         return [parse_endpoint(endpoint.endpoint) for endpoint in summary.endpoints] if summary else []
 
-    def admin_port(self) -> contextlib.AbstractContextManager[None]:
+    def admin_port(
+        self, address: Address, control_socket: dict[str, Any]
+    ) -> contextlib.AbstractContextManager[None]:
         """Serves the admin routes while it is entered. Raises OSError, with a message for the user."""
-        if self._settings.metrics_listen is None:
-            return contextlib.nullcontext()
-        return serve_http(
-            self._settings.metrics_listen, AdminRoutes(self._settings, self._snapshot, self._metrics.registry)
-        )
+        self._snapshot.control_socket = control_socket
+        return serve_http(address, AdminRoutes(self._settings, self._snapshot, self._metrics.registry))
 
     async def run(self, levels: Callable[[], Levels]) -> None:
         """Start this once the listeners are up. It says so, and then samples the proxy until cancelled."""
