@@ -8,6 +8,7 @@ from typing import NamedTuple
 import grpc
 import pytest
 
+from etcd_retry_proxy._core.versions import has, parse_version
 from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.proxy import Proxy
@@ -193,12 +194,12 @@ async def test_an_expired_token_is_refused_as_etcd_refuses_it_and_older_watches_
 
 
 @contextlib.asynccontextmanager
-async def lagging(rig):
+async def lagging(rig, usable=1):
     """The follower misses what the body does, and gets the body's requests as it begins to catch up.
 
     On a busy machine this takes seconds. So the rig needs tokens that last, and no other member to go to.
     """
-    await reaches(rig.proxy, "usable_members", 1)
+    await reaches(rig.proxy, "usable_members", usable)
     await rig.admin.login("root", PASSWORD)
     rig.follower.freeze()
     try:
@@ -243,3 +244,28 @@ async def test_a_watch_right_after_its_rights_were_revoked_is_refused(start, con
         await rig.admin.call("Auth/UserRevokeRole", encode("leaver", "leaver"))
         reply = await reply_to_a_create(rig, stream, f"{prefix}after")
     assert reply.cancel_reason.endswith("etcdserver: permission denied")
+
+
+async def test_a_revoked_token_works_on_no_member_that_lags(start, connect, prefix):
+    rig = await start(guarded())
+    await rig.admin.call("Auth/UserGrantRole", encode("app", "root"))
+    client, _ = await logged_in(rig, connect)
+    async with lagging(rig, usable=2):
+        await rig.admin.call("Auth/UserChangePassword", encode("app", "another"))
+        calls = asyncio.gather(
+            client.get(prefix, serializable=True),
+            client.put(prefix),
+            client.call("Auth/UserAdd", encode("intruder", PASSWORD)),
+            client.call("Maintenance/HashKV"),
+            client.keepalive().renew(await rig.admin.grant(60)),
+            return_exceptions=True,
+        )
+        await asyncio.sleep(0.1)  # Long enough to reach the follower, and too short for it to be ejected.
+    *unary, renewal = await calls
+    assert [getattr(result, "details", lambda: "served")() for result in unary] == [INVALID_TOKEN] * 4
+    assert isinstance(renewal, grpc.aio.AioRpcError) or not await checks_renewals(rig.leader)
+
+
+async def checks_renewals(member):
+    version = parse_version((await member.status()).version)
+    return has(version, ((3, 4, 42), (3, 5, 28), (3, 6, 9)))

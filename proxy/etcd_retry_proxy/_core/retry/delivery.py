@@ -223,9 +223,19 @@ class Delivery:
         member = self._target()
         if member is None or (self._open and self._would_only_queue_behind(member)):
             return self._wait(math.inf, now)
-        if self.plan.check is None:
+        if self.plan.check is None and not self._doubts_token:
             return self._send(member, now, needs_leader=self.plan.needs_leader)
         return self._send_after_check(member, now)
+
+    @property
+    def _doubts_token(self) -> bool:
+        """A token that one member has refused may be revoked, and a member that lags would still accept it.
+
+        etcd judges the token of a linearizable read after the quorum round, so such a read is its own check.
+        """
+        return (
+            bool(self._token_refused_by) and self.plan is not methods.READ and self.plan is not methods.LIST
+        )
 
     def _target(self) -> Member | None:
         member = self._world.cluster.routes[self.plan.route]
@@ -257,7 +267,11 @@ class Delivery:
         plan = self.plan
         if plan.check is Check.TOKEN and not has_token(self.caller.metadata):
             return self._send(member, now, needs_leader=True)
-        if plan.route is Route.BACKUP and member not in self._world.cluster.serving:
+        if (
+            plan.route is Route.BACKUP
+            and member not in self._world.cluster.serving
+            and not self._doubts_token
+        ):
             # No quorum is when a backup matters most. An election is no such time, so one is waited out.
             limit, _ = limit_of(self.caller, self.arrived_at, self._world.retry_window)
             go_at = self.arrived_at + min(_ELECTION_SECONDS, (limit - self.arrived_at) / 2)
