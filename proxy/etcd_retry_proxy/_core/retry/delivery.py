@@ -216,7 +216,9 @@ class Delivery:
             stuck_at = max(self._stuck_at(attempt, now) for attempt in self._open)
             if stuck_at > now:
                 return self._hedge(now) or Wait(stuck_at)
-        if not self.ledger.may_send or has_given_up(self.caller, now):
+        if self.caller.has_left and not self._open:
+            return self.ledger.give_up(outcomes.CALLER_GAVE_UP)
+        if not self.ledger.may_send or self.caller.has_left or has_given_up(self.caller, now):
             return self._wait(math.inf, now)
         if now < self._not_before:
             return self._wait(self._not_before, now)
