@@ -1,4 +1,4 @@
-# docker build --tag YOUR_REGISTRY/etcd-retry-proxy:0.1.0 .
+# docker build --tag YOUR_REGISTRY/etcd-retry-proxy:0.2.0 .
 # Pass --build-arg PYTHON_IMAGE=... to use a mirror, or to pin a digest.
 ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 

@@ -19,7 +19,7 @@ spec:
       type: RuntimeDefault
   initContainers:
     - name: etcd-retry-proxy
-      image: YOUR_REGISTRY/etcd-retry-proxy:0.1.0
+      image: YOUR_REGISTRY/etcd-retry-proxy:0.2.0
       restartPolicy: Always
       command:
         - etcd-retry-proxy

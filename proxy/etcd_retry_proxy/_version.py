@@ -1,3 +1,3 @@
 """The release. It is written here because asking `importlib.metadata` would slow every start."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

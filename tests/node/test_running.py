@@ -70,7 +70,7 @@ async def test_the_sidecar_takes_a_renewed_certificate_and_keeps_it_over_a_bad_o
 async def test_the_hosted_pod_runs_as_its_own_user_under_the_restricted_standard(stock_node, users):
     node = stock_node
     text = (images.REPOSITORY / "deploy/hosted/pod.yaml").read_text()
-    text = text.replace("YOUR_REGISTRY/etcd-retry-proxy:0.1.0", images.proxy().name)
+    text = text.replace("YOUR_REGISTRY/etcd-retry-proxy:0.2.0", images.proxy().name)
     text = text.replace("YOUR_REGISTRY", "example.test")
     members = ",".join(f"https://etcd-{number}.etcd:2379" for number in range(3))
     pod = yaml.safe_load(text.replace(members, f"https://{node.address}:2379"))

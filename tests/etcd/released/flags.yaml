@@ -1,5 +1,5 @@
-# Each command's flags in release 0.1.0. Never remove or change an entry.
-serve:
+# Each command's flags in the two releases that are called 0.1.0. Never remove or change an entry.
+serve: &serve
   --endpoints: {variable: ETCD_RETRY_PROXY_ENDPOINTS, repeatable: true}
   --listen:
     variable: ETCD_RETRY_PROXY_LISTEN
@@ -35,6 +35,21 @@ serve:
     variable: ETCD_RETRY_PROXY_LOG_LEVEL
     default: info
     choices: [debug, info, warning, error]
+  --tls-min-version:
+    variable: ETCD_RETRY_PROXY_TLS_MIN_VERSION
+    default: TLS1.2
+    choices: [TLS1.2, TLS1.3]
+  --cipher-suites: {variable: ETCD_RETRY_PROXY_CIPHER_SUITES, repeatable: true}
+  --tls-server-name: {variable: ETCD_RETRY_PROXY_TLS_SERVER_NAME}
+  --transport:
+    variable: ETCD_RETRY_PROXY_TRANSPORT
+    default: native
+    choices: [native, grpcio]
+check:
+  <<: *serve
+  --manifest: {}
+  --running: {}
+  --timeout: {}
 status:
   --metrics-listen: {variable: ETCD_RETRY_PROXY_METRICS_LISTEN}
   --json: {switch: true}
@@ -52,13 +67,18 @@ kubeadm-patches:
   --cpu-request: {}
   --memory-request: {}
   --revert: {switch: true}
+  --before-init: {switch: true}
+  --kubeadm-config: {}
+  --cluster-id: {}
+  --in-place: {switch: true}
 demo:
   --etcd: {}
   --exactly-once: {switch: true}
   --keep: {switch: true}
 drill:
   --fault:
-    choices: [move, kill, freeze, restart, partition, learner, defrag, all]
+    choices: [move, kill, freeze, restart, partition, learner, defrag, all,
+      starve, slow-disk, slow-leader, dead-connection, mtu, distance]
   --duration: {}
   --exactly-once: {switch: true}
   --json: {switch: true}

@@ -1,7 +1,10 @@
-# The metrics of release 0.1.0. Never remove or change an entry.
+# The metrics of the two releases that are called 0.1.0. Never remove or change an entry.
 etcd_retry_proxy_absorbed_total:
   type: counter
   labels: [method, reason]
+etcd_retry_proxy_advice:
+  type: gauge
+  labels: []
 etcd_retry_proxy_build_info:
   type: gauge
   labels: [version]
@@ -14,21 +17,54 @@ etcd_retry_proxy_calls_total:
 etcd_retry_proxy_certificate_expiry_timestamp_seconds:
   type: gauge
   labels: [role]
+etcd_retry_proxy_certificate_rejected:
+  type: gauge
+  labels: [role]
 etcd_retry_proxy_certificate_reload_failures_total:
   type: counter
   labels: [role]
+etcd_retry_proxy_endpoint_alarm:
+  type: gauge
+  labels: [alarm, endpoint]
+etcd_retry_proxy_endpoint_database_bytes:
+  type: gauge
+  labels: [endpoint]
+etcd_retry_proxy_endpoint_errors_total:
+  type: counter
+  labels: [endpoint]
 etcd_retry_proxy_endpoint_is_leader:
   type: gauge
   labels: [endpoint]
+etcd_retry_proxy_endpoint_latency_seconds:
+  type: gauge
+  labels: [calls, endpoint]
+etcd_retry_proxy_endpoint_quota_bytes:
+  type: gauge
+  labels: [endpoint]
+etcd_retry_proxy_endpoint_quota_used_ratio:
+  type: gauge
+  labels: [endpoint]
+etcd_retry_proxy_endpoint_raft_lag_entries:
+  type: gauge
+  labels: [endpoint]
+etcd_retry_proxy_endpoint_serves:
+  type: gauge
+  labels: [calls, endpoint]
 etcd_retry_proxy_endpoint_state:
   type: gauge
   labels: [endpoint, state]
+etcd_retry_proxy_endpoint_state_seconds:
+  type: gauge
+  labels: [endpoint]
 etcd_retry_proxy_errors_total:
   type: counter
   labels: [method, origin, reason]
 etcd_retry_proxy_event_loop_lag_seconds:
   type: histogram
   labels: []
+etcd_retry_proxy_hedges_total:
+  type: counter
+  labels: [method]
 etcd_retry_proxy_held_bytes:
   type: gauge
   labels: []
@@ -45,6 +81,12 @@ etcd_retry_proxy_hold_seconds:
   type: histogram
   labels: []
 etcd_retry_proxy_leader_changes_total:
+  type: counter
+  labels: []
+etcd_retry_proxy_leader_is_slow:
+  type: gauge
+  labels: []
+etcd_retry_proxy_log_lines_dropped_total:
   type: counter
   labels: []
 etcd_retry_proxy_open_streams:
@@ -77,6 +119,9 @@ etcd_retry_proxy_retry_budget_tokens:
 etcd_retry_proxy_shed_total:
   type: counter
   labels: [reason]
+etcd_retry_proxy_shedding:
+  type: gauge
+  labels: []
 etcd_retry_proxy_stream_resumes_total:
   type: counter
   labels: [method, reason]

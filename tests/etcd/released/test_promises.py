@@ -1,11 +1,14 @@
-"""What release 0.1.0 offered still works, and what it stored still opens.
+"""What the releases so far offered still works, and what they stored still opens.
 
-The files beside this one were taken from that release as it ran.
+Commits 2a061c3 and 19e881b both call themselves 0.1.0. The files beside this one were taken from them as
+they ran. The second offers all that the first did, and stores the same forms.
 """
 
+import contextlib
 import json
 import re
 from pathlib import Path
+from types import NoneType
 
 import pytest
 import yaml
@@ -18,8 +21,10 @@ from etcd_retry_proxy._core.records import Resolution
 from etcd_retry_proxy._core.retry.methods import PUT
 from etcd_retry_proxy._core.retry.receipts import Slot, as_write
 from etcd_retry_proxy._core.retry.settling import Copy
+from etcd_retry_proxy._gateway.routes import ROUTES
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.etcd.gateway.client import Http, b64
 from tests.etcd.security.commands import check
 from tests.support import eventually, exceeds, put_op, reaches
 
@@ -57,21 +62,52 @@ def test_serve_keeps_its_defaults_and_the_passwords_variable():
     assert settings.password.get_secret_value() == "secret"
 
 
+async def test_the_listeners_http_routes_are_still_there(shared_cluster, make_proxy, start):
+    routes, http = released("routes.yaml"), await start(Http(await make_proxy(shared_cluster)))
+
+    for route in routes["listen"]:
+        assert (await http.get(route)).status == 200, route
+    for version in routes["json-prefixes"]:
+        assert "header" in (await http.ask(f"{version}kv/range", {"key": b64("key")})).json
+    # Calling each would change the cluster.
+    assert {path: ROUTES[path].method.name for path in routes["json"]} == routes["json"]
+
+
 async def test_routes_status_fields_and_metrics_are_still_there(
-    shared_cluster, authority, make_relay, make_proxy, connect, prefix
+    shared_cluster, authority, make_relay, make_proxy, connect, prefix, etcd_version
 ):
     relay, identity = await make_relay(shared_cluster), authority.issue("proxy")
     flags = ("--exactly-once", f"--receipt-prefix={prefix}receipts", *identity.server_flags)
     proxy = await make_proxy(relay, *flags, listen="https")
     client = await connect(proxy, tls=identity.pem)
+    # etcd tells its quota from 3.6 on.
+    untold = ("quota_bytes", "quota_used_ratio") if etcd_version < (3, 6) else ()
 
-    for route in ("/metrics", "/livez", "/readyz", "/status"):
+    for route in released("routes.yaml")["metrics-listen"]:
         assert (await proxy.get(route))[0] == 200
-    now, was = await proxy.status(), released("status.json")
-    for new, old in ((now, was), (now["endpoints"][0], was["endpoints"][0])):
-        assert {name: type(new[name]) for name in old} == {name: type(value) for name, value in old.items()}
+
+    async def status_with_a_timed_leader():
+        await client.put(prefix + "timed")
+        await client.get(prefix + "timed")
+        now = await proxy.status()
+        leaders = [row for row in now["endpoints"] if row["write_seconds"] and row["read_seconds"]]
+        return leaders and now | {"endpoints": leaders}
+
+    now, was = await eventually(status_with_a_timed_leader), json.loads((HERE / "status.json").read_text())
+    for new, old in ((now, was), *((now[rows][0], was[rows][0]) for rows in ("endpoints", "certificates"))):
+        types = {name: type(value) for name, value in old.items()}
+        assert {name: type(new[name]) for name in old} == types | dict.fromkeys(old.keys() & untold, NoneType)
+    assert was["settings"].keys() - now["settings"].keys() == {"discover", "state-dir"}
 
     # A counter shows its labels only after its first event.
+    async def hedged():
+        relay.delay_request(b"delayed", cut=False)
+        with contextlib.suppress(AioRpcError):
+            await client.get("delayed", timeout=2)
+        relay.reset()
+        return await proxy.metric("hedges_total")
+
+    await eventually(hedged)
     await client.watch().create(prefix)
     relay.drop_request(b"dropped")
     await client.get("dropped")
@@ -81,14 +117,24 @@ async def test_routes_status_fields_and_metrics_are_still_there(
     relay.reset()
     await exceeds(proxy, "stream_resumes_total", 0)
 
-    exported = {
-        family.name + "_total" * (family.type == "counter"): {
-            "type": family.type,
-            "labels": sorted({label for sample in family.samples for label in sample.labels} - {"le"}),
+    expected = released("metrics.yaml")
+    for name in untold:
+        expected[f"etcd_retry_proxy_endpoint_{name}"]["labels"] = []
+
+    async def all_are_exported():
+        await client.get(prefix + "timed")
+        exported = {
+            family.name + "_total" * (family.type == "counter"): {
+                "type": family.type,
+                "labels": sorted({label for sample in family.samples for label in sample.labels} - {"le"}),
+            }
+            for family in text_string_to_metric_families((await proxy.metrics()).text)
         }
-        for family in text_string_to_metric_families((await proxy.metrics()).text)
-    }
-    assert {name: exported.get(name) for name in released("metrics.yaml")} == released("metrics.yaml")
+        assert {name: exported.get(name) for name in expected} == expected
+        return True
+
+    # A member's own figures are back once it has been probed again.
+    await eventually(all_are_exported)
 
 
 async def test_a_saved_member_list_still_starts_a_proxy_whose_seed_is_dead(

@@ -22,6 +22,7 @@ from tests.kubernetes.deploy.node import (
     sidecar,
 )
 
+RELEASED = Path(__file__).parent / "released"
 SOCKET = "unix:///run/etcd-retry-proxy/etcd.sock"
 EXTERNAL = ["https://127.0.0.2:2379", "https://127.0.0.3:2379", "https://127.0.0.4:2379"]
 EVENTS = ["https://127.0.0.5:2379", "https://127.0.0.6:2379"]
@@ -235,18 +236,25 @@ def test_reverting_in_place_keeps_the_mode_and_leaves_no_other_file(node):
     assert "has no sidecar" in node.run_command("--revert", "--in-place").stdout
 
 
-def test_the_first_releases_patches_still_apply_run_upgrade_and_revert(node):
+@pytest.mark.parametrize("release", sorted(folder.name for folder in RELEASED.iterdir()))
+def test_released_patches_still_apply_run_upgrade_and_revert(node, release):
+    """Each folder holds what the commit in its name wrote."""
+    expected = [f"--etcd-servers={SOCKET}"]
+    if release.endswith("-mtls"):
+        node.cluster["apiServer"] = extra_args(etcd_servers_overrides=f"/events#{';'.join(EVENTS)}")
+        expected = ["--etcd-servers=https://127.0.0.1:23790"]
+        expected += ["--etcd-servers-overrides=/events#https://127.0.0.1:23792"]
     stock = node.write_manifest()
     fresh = node.write_patches()
     shutil.rmtree(node.patches)
     node.patches.mkdir()
-    for file in (Path(__file__).parent / "released").iterdir():
+    for file in (RELEASED / release).iterdir():
         (node.patches / file.name).write_text(file.read_text().replace("/etc/kubernetes/pki", str(node.pki)))
 
     pod = node.write_manifest(patched=True)
 
-    assert etcd_flags(pod) == [f"--etcd-servers={SOCKET}"]
-    assert settings_of(sidecar(pod)["command"][2:], {}).exactly_once
+    assert [flag for flag in etcd_flags(pod) if flag.startswith("--etcd-servers")] == expected
+    assert all(settings_of(one["command"][2:], {}).exactly_once for one in pod["spec"]["initContainers"])
     # The old files are replaced, and none is left beside the new ones.
     assert node.write_patches() == fresh
     reverted = yaml.safe_load(node.run_command("--revert").stdout)

@@ -1,0 +1,11 @@
+# Written by `etcd-retry-proxy kubeadm-patches`; keep all three files together.
+# Points kube-apiserver at the proxy.
+- op: test
+  path: /spec/containers/0/name
+  value: kube-apiserver
+- op: add
+  path: /spec/containers/0/command/-
+  value: --etcd-servers=https://127.0.0.1:23790
+- op: add
+  path: /spec/containers/0/command/-
+  value: --etcd-servers-overrides=/events#https://127.0.0.1:23792
