@@ -6,17 +6,20 @@ from typing import Final
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
+from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._core.retry.outcomes import REOPEN
+from etcd_retry_proxy._core.retry.patience import REPLACEABLE_TRANSFER_SECONDS, TRANSFER_SECONDS
 from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import ClientStream, UpstreamStream
 
-TRANSFER_PATIENCE_SECONDS: Final = 10.0
+TRANSFER_PATIENCE_SECONDS: Final = TRANSFER_SECONDS
 
 
 class Relay:
     """`patience_seconds` is how long a member that was left may send nothing. None is for ever.
 
+    If the client `asks_again` by itself, it is not kept waiting that long while another member serves.
     A client's own keepalive would find such a member, but it is the proxy that answers its pings.
     """
 
@@ -31,6 +34,8 @@ class Relay:
         reword: Callable[[Failure], Failure],
         on_end: Callable[[Failure | None], None],
         patience_seconds: float | None = TRANSFER_PATIENCE_SECONDS,
+        *,
+        asks_again: bool = False,
     ) -> None:
         self._context = context
         self._member = links.member
@@ -39,6 +44,7 @@ class Relay:
         self._reword = reword
         self._on_end: Callable[[Failure | None], None] | None = on_end
         self._patience_seconds = patience_seconds
+        self._asks_again = asks_again
         self._timer: asyncio.TimerHandle | None = None
         self.started_at = self._heard_at = context.now()
         context.calls.add(self)
@@ -81,7 +87,9 @@ class Relay:
         now = self._context.now()
         if not self._client.writable:
             self._heard_at = now  # The silence is of the client's making.
-        if now >= (limit := self._heard_at + self._patience_seconds):
+        replaceable = self._asks_again and self._context.members.route(Route.FIRST) is not None
+        patience = REPLACEABLE_TRANSFER_SECONDS if replaceable else self._patience_seconds
+        if now >= (limit := self._heard_at + patience):
             self.on_end(REOPEN)
         else:
             self._timer = self._context.loop.call_at(limit, self.wake)

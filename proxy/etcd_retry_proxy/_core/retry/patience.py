@@ -12,6 +12,10 @@ DEADLINE_SLACK_SECONDS: Final = 0.05
 # A caller whose deadline passes cancels its call, a moment before our copy of the deadline does.
 _TIMER_ERROR_SECONDS: Final = 0.05
 _INQUIRY_SECONDS: Final = 1.0
+TRANSFER_SECONDS: Final = 10.0
+"""How long a member that was given up may send nothing of a transfer that nobody else can take over."""
+REPLACEABLE_TRANSFER_SECONDS: Final = 0.5
+"""The same for the reply to a read, when its client would get another member by asking again."""
 
 
 def last_moment(caller: Caller) -> float | None:
