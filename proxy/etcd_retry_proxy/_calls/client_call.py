@@ -70,7 +70,9 @@ class ClientCall(Asker):
         client = None if self.responder is None else self.responder.reply_in_parts(size, start)
         if client is None:
             return None
-        relay = self.work = Relay(self.context, links, rest, client, outcomes.of_broken_reply, self._end, asks_again=True)
+        relay = self.work = Relay(
+            self.context, links, rest, client, outcomes.of_broken_reply, self._end, asks_again=True
+        )
         return relay
 
     def refuse(self, failure: Failure) -> bool:

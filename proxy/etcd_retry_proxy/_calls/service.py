@@ -13,6 +13,7 @@ from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.exactly_once import write_once
 from etcd_retry_proxy._calls.intake import Intake
 from etcd_retry_proxy._calls.joins import change_members
+from etcd_retry_proxy._calls.lists import StreamedList
 from etcd_retry_proxy._calls.passthrough import ServerStream, UnknownMethod
 from etcd_retry_proxy._calls.streams import Streams
 from etcd_retry_proxy._config.settings import Settings
@@ -158,6 +159,8 @@ class Proxy:
             watch = health.HealthWatch(context, method, caller, client, story, on_end)
             watch.is_ready = lambda: not self.not_ready
             return watch
+        if method is methods.RANGE_STREAM:
+            return StreamedList(context, caller, client, story, on_end)
         if method.shape is Shape.SERVER_STREAM:
             return ServerStream(context, method, caller, client, story, on_end)
         unknown = UnknownMethod(context, method, caller, client, story, on_end)

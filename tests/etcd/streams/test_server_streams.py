@@ -1,4 +1,4 @@
-"""Snapshot, RangeStream and Observe are sent again until their first message, and never after it."""
+"""Snapshot and Observe are sent again until their first message, and never after it."""
 
 import contextlib
 import hashlib
@@ -65,20 +65,6 @@ async def test_a_snapshot_is_retried_but_never_spliced(rig, connect, direct, pre
     snapshot = b"".join(field(message, 3) for message in await whole_after_two_faults(*call))
     assert len(snapshot) > MEGABYTES << 20
     assert hashlib.sha256(snapshot[:-32]).digest() == snapshot[-32:]
-    await assert_a_break_after_the_first_message_is_an_error(*call)
-
-
-async def test_a_range_stream_is_retried_but_never_spliced(make_cluster, make_relay, make_proxy, connect):
-    cluster = await make_cluster(1, version="3.7")
-    relay = await make_relay(cluster)
-    client = await connect(await make_proxy(relay), options=SMALL_WINDOW)
-    direct = await connect(cluster.members[0])
-    await fill(direct, "/listed/")
-    call = (relay, client, "KV/RangeStream", get_op("/listed/", prefix=True).range, b"/listed/")
-    chunks = [pb.RangeResponse.FromString(field(m, 1)) for m in await whole_after_two_faults(*call)]
-    assert len(chunks) > 1
-    listed = await direct.get("/listed/", prefix=True, keys_only=True)
-    assert [kv.key for chunk in chunks for kv in chunk.kvs] == [kv.key for kv in listed.kvs]
     await assert_a_break_after_the_first_message_is_an_error(*call)
 
 

@@ -85,7 +85,6 @@ KEY_WRITE: Final = replace(WRITE, linearizable=True, quick=True)
 TXN: Final = replace(KEY_WRITE, safety=Safety.TXN)
 WRAPPED_WRITE: Final = replace(KEY_WRITE, settled_elsewhere=True)
 _MEMBER_READ: Final = Plan(Route.FIRST, Safety.REPEATABLE)
-_STREAMED_LIST: Final = replace(_MEMBER_READ, check=Check.FRESHNESS)
 _HASH: Final = replace(_MEMBER_READ, check=Check.FRESHNESS)
 _BACKUP: Final = Plan(Route.BACKUP, Safety.REPEATABLE, check=Check.FRESHNESS)
 _COMPOUND: Final = Plan(Route.SURE_LEADER, Safety.COMPOUND, check=Check.TOKEN)
@@ -160,7 +159,8 @@ def _add(
 
 
 RANGE: Final = _add("KV/Range", READ, unless=_kind_of_read)
-RANGE_STREAM: Final = _add("KV/RangeStream", _STREAMED_LIST, Shape.SERVER_STREAM, unless=_serializable)
+# The plan is that of the small read which finds the list a member (streams/listing.py).
+RANGE_STREAM: Final = _add("KV/RangeStream", READ, Shape.SERVER_STREAM, unless=_serializable)
 PUT: Final = _add("KV/Put", KEY_WRITE)
 DELETE_RANGE: Final = _add("KV/DeleteRange", KEY_WRITE)
 TRANSACTION: Final = _add("KV/Txn", TXN, unless=_read_only)
