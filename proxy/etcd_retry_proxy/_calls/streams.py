@@ -12,7 +12,6 @@ from collections.abc import Callable
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.stream_hosts import Host, OneRead
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.metadata import has_token
 from etcd_retry_proxy._core.records import Problem, StreamResumed
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import WATCH, Method
@@ -120,8 +119,7 @@ class _Stream:
         self._method, self._caller, self._client = method, caller, client
         self._on_end: Callable[[Failure | None], None] | None = on_end
         cluster = context.members.cluster
-        logged_in = has_token(caller.metadata)
-        state = WatchState(cluster.epoch, logged_in=logged_in) if method is WATCH else KeepAliveState()
+        state = WatchState(cluster.epoch) if method is WATCH else KeepAliveState()
         self._life = Lifecycle(
             state,
             cluster,

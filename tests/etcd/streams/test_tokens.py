@@ -194,13 +194,15 @@ async def test_an_expired_token_is_refused_as_etcd_refuses_it_and_older_watches_
 
 
 @contextlib.asynccontextmanager
-async def lagging(rig, usable=1):
+async def lagging(rig, usable=1, log_in=True):
     """The follower misses what the body does, and gets the body's requests as it begins to catch up.
 
     On a busy machine this takes seconds. So the rig needs tokens that last, and no other member to go to.
     """
     await reaches(rig.proxy, "usable_members", usable)
-    await rig.admin.login("root", PASSWORD)
+    rig.admin.metadata = ()
+    if log_in:
+        await rig.admin.login("root", PASSWORD)
     rig.follower.freeze()
     try:
         for _ in range(4):
@@ -269,3 +271,14 @@ async def test_a_revoked_token_works_on_no_member_that_lags(start, connect, pref
 async def checks_renewals(member):
     version = parse_version((await member.status()).version)
     return has(version, ((3, 4, 42), (3, 5, 28), (3, 6, 9)))
+
+
+async def test_an_anonymous_watch_right_after_auth_was_enabled_is_refused(start, connect, prefix):
+    rig = await start(guarded(follower_only=True))
+    await rig.admin.call("Auth/AuthDisable")
+    stream = (await connect(rig.proxy)).watch()
+    assert not (await stream.create(f"{prefix}before")).canceled
+    async with lagging(rig, log_in=False):
+        await rig.admin.call("Auth/AuthEnable")
+        reply = await reply_to_a_create(rig, stream, f"{prefix}after")
+    assert reply.canceled

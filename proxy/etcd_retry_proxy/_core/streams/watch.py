@@ -52,10 +52,9 @@ class _Watch:
 
 
 class WatchState(StreamState):
-    def __init__(self, epoch: Epoch, *, logged_in: bool = False) -> None:
+    def __init__(self, epoch: Epoch) -> None:
         super().__init__()
         self._epoch = epoch
-        self._logged_in = logged_in
         self._version: versions.Version = ()
         self._watches: dict[int, _Watch] = {}
         self._compacted: set[int] = set()
@@ -135,12 +134,11 @@ class WatchState(StreamState):
     def wants_fresh_member(self) -> bool:
         """On a lagging member, "from now" would replay writes that the client has seen acknowledged.
 
-        Such a member would also judge a token by old rights, and etcd judges a watch only once.
+        Such a member would also judge the caller by old rights, or not know yet that auth is on, and etcd
+        judges a watch only once.
         """
-        if self._request is None or self._fresh or not self.attached or not self._request.HasField("create"):
-            return False
-        start = self._request.create.start_revision
-        return start == 0 or self._logged_in or self._may_be_lost(start, self._revision)
+        request = self._request
+        return request is not None and self.attached and not self._fresh and request.HasField("create")
 
     def member_is_fresh(self, revision: int = 0) -> None:
         self._fresh, self._fresh_revision = True, revision
