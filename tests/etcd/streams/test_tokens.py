@@ -282,3 +282,15 @@ async def test_an_anonymous_watch_right_after_auth_was_enabled_is_refused(start,
         await rig.admin.call("Auth/AuthEnable")
         reply = await reply_to_a_create(rig, stream, f"{prefix}after")
     assert reply.canceled
+
+
+async def test_a_renewal_with_no_login_or_a_bad_token_gets_etcds_own_answer(simple, connect):
+    async def outcome(to, metadata):
+        try:
+            return await (await connect(to)).keepalive(metadata=metadata).renew(lease)
+        except grpc.aio.AioRpcError as error:
+            return error.code(), error.details()
+
+    lease = await (await logged_in(simple, connect))[1].grant(60)
+    for metadata in ((), [("token", "unknown.1")]):
+        assert await outcome(simple.proxy, metadata) == await outcome(simple.leader, metadata)

@@ -139,6 +139,8 @@ class Lifecycle:
         self._member: Member | None = None
         self._routed_to: Member | None = None
         """Where the route led when the stream attached. It attaches elsewhere only for its token."""
+        self._served_by: Member | None = None
+        """Who sent the latest response."""
         self._why_moved = ""
         self._failures = 0
         self._failed_on: tuple[Member | None, int] = (None, 0)
@@ -238,7 +240,7 @@ class Lifecycle:
             # The client can log in again; we cannot.
             self._shut_out(member, outcomes.REOPEN, now)
             return None
-        self._failures = 0
+        self._failures, self._served_by = 0, member
         if state.refused and self.phase is Phase.ATTACHED:
             self._refused(member, now)
         if self._accepts_token is not None and state.admitted:
@@ -253,7 +255,9 @@ class Lifecycle:
         if failure is None:
             self._back_off("stream_ended", None, now)
         elif failure.message in outcomes.TOKEN_ERRORS:
-            self._shut_out(member, outcomes.REOPEN if self._why_moved else failure, now)
+            # Only a simple token can be good where the stream was and bad where the proxy has taken it.
+            our_doing = failure.message == outcomes.INVALID_TOKEN and self._served_by not in (None, member)
+            self._shut_out(member, outcomes.REOPEN if our_doing else failure, now)
         elif (verdict := outcomes.verdict_of(failure, Safety.REPEATABLE)).passes:
             self._back_off(verdict.reason, ReportFailure(member, verdict), now)
         else:
