@@ -120,15 +120,7 @@ class _Stream:
         self._on_end: Callable[[Failure | None], None] | None = on_end
         cluster = context.members.cluster
         state = WatchState(cluster.epoch) if method is WATCH else KeepAliveState()
-        self._life = Lifecycle(
-            state,
-            cluster,
-            method.plan.route,
-            caller,
-            retry_window=context.settings.retry_window,
-            chance=context.random.random,
-            now=context.loop.time(),
-        )
+        self._life = Lifecycle(state, context.world, method.plan.route, caller, context.now())
         self._host: Host | None = None
         self._upstream: UpstreamStream | None = None
         self._check: OneRead | None = None

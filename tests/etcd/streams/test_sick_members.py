@@ -76,3 +76,24 @@ async def test_a_watch_leaves_a_path_that_drops_its_large_events(
     written = [(await direct.put(prefix, bytes(4096))).header.revision for _ in range(2)]
     assert [event.kv.mod_revision for event in await stream.events_until(written[-1])] == written
     assert await members[1].metric(WATCHERS) == 1
+
+
+async def test_a_watch_from_now_starts_between_the_write_before_it_and_the_write_after_it(
+    members, make_proxy, connect, prefix
+):
+    paused, _, leader = members
+    client, direct = await connect(await make_proxy([paused.url, leader.url])), await connect(leader)
+    stream = client.watch()
+    await stream.create(f"{prefix}quiet")
+    paused.freeze()
+    try:
+        before = (await direct.put(prefix)).header.revision
+        await stream.send(pb.WatchRequest(create={"key": prefix.encode()}))
+        await asyncio.sleep(0.1)  # The two requests have no order but that of their arrival.
+        after = (await client.put(prefix)).header.revision
+    finally:
+        paused.thaw()
+    created = await stream.receive()
+    assert (created.created, created.header.revision) == (True, before)
+    last = (await direct.put(prefix)).header.revision
+    assert [event.kv.mod_revision for event in await stream.events_until(last)] == [after, last]

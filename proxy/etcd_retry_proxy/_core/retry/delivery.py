@@ -6,13 +6,14 @@ The driver reports each event (`answered`, `failed`, a timer, a change in the cl
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 from etcd_retry_proxy._core import records
 from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.metadata import has_token
+from etcd_retry_proxy._core.order import WatchOrder
 from etcd_retry_proxy._core.records import Resolution
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget, backoff_seconds
@@ -40,6 +41,7 @@ class World:
     emit: records.Emit
     chance: Callable[[], float]
     """A number in [0, 1), for jitter."""
+    order: WatchOrder = field(default_factory=WatchOrder)
 
     def hold(self, size: int) -> bool:
         """Take a place in the hold queue, if there is one."""
@@ -225,9 +227,14 @@ class Delivery:
         member = self._target()
         if member is None or (self._open and self._would_only_queue_behind(member)):
             return self._wait(math.inf, now)
-        if self.plan.check is None and not self._doubts_token:
-            return self._send(member, now, needs_leader=self.plan.needs_leader)
-        return self._send_after_check(member, now)
+        if self.plan.check or member is self._checked or self._doubts_token or self._follows_new_watch:
+            return self._send_after_check(member, now)
+        return self._send(member, now, needs_leader=self.plan.needs_leader)
+
+    @property
+    def _follows_new_watch(self) -> bool:
+        limit = self._world.order.limit
+        return limit is not None and limit.uncreated > 0 and self.plan.safety is not Safety.REPEATABLE
 
     @property
     def _doubts_token(self) -> bool:
@@ -296,6 +303,8 @@ class Delivery:
         self._open.append(attempt)
         if not is_check:
             self.ledger.sent()
+            if self._world.order.limit is not None and self.plan.safety is not Safety.REPEATABLE:
+                self._world.order.write_sent(cluster.revision)
         if self.plan.may_be_long:
             cluster.list_sent(self, now)
         return attempt

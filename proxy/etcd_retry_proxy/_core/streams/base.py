@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 
 from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.versions import Version
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -57,7 +58,7 @@ class StreamState(ABC):
         return True
 
     @abstractmethod
-    def from_client(self, request: bytes, seen_revision: int) -> None:
+    def from_client(self, request: bytes, seen_revision: int, limit: StartLimit | None = None) -> None:
         """Take a request. `seen_revision` is the highest that the proxy has seen from any member."""
 
     @abstractmethod
@@ -72,6 +73,10 @@ class StreamState(ABC):
             raise WrongCluster
 
     # Only a watch has a past, acts on time, or is refused without its stream ending.
+
+    def starts_now(self, request: bytes) -> bool:
+        """Whether the request is for a watch from "now", and so needs a `StartLimit`."""
+        return False
 
     @property
     def wants_fresh_member(self) -> bool:

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Final
 
+from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.streams.base import StreamState
 from etcd_retry_proxy._core.versions import Version
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -31,7 +32,7 @@ class KeepAliveState(StreamState):
     def finished(self) -> bool:
         return self.half_closed and not self._unanswered
 
-    def from_client(self, request: bytes, seen_revision: int) -> None:
+    def from_client(self, request: bytes, seen_revision: int, limit: StartLimit | None = None) -> None:
         self._unanswered.append(request)
         self._bytes += len(request)
         if self.attached:

@@ -12,7 +12,6 @@ Events come in as method calls. Out go `actions`, the messages that `state` queu
 
 import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Final
@@ -20,10 +19,11 @@ from typing import Final
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core.cluster.member import Member, State
-from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.metadata import HAS_LEADER, has_token
+from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.budget import backoff_seconds
+from etcd_retry_proxy._core.retry.delivery import World
 from etcd_retry_proxy._core.retry.methods import Route, Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
@@ -116,24 +116,15 @@ def pause_after(failures: int, chance: float) -> float:
 class Lifecycle:
     """One client stream. It reads `cluster` and never writes it."""
 
-    def __init__(
-        self,
-        state: StreamState,
-        cluster: Cluster,
-        route: Route,
-        caller: Caller,
-        *,
-        retry_window: float,
-        chance: Callable[[], float],
-        now: float,
-    ) -> None:
+    def __init__(self, state: StreamState, world: World, route: Route, caller: Caller, now: float) -> None:
         self.state = state
         self.phase = Phase.WAITING
         self.actions: deque[Action] = deque()
-        self._cluster, self._route, self._chance = cluster, route, chance
-        self._epoch = cluster.epoch
+        self._cluster, self._route, self._chance = world.cluster, route, world.chance
+        self._order = world.order
+        self._epoch = world.cluster.epoch
         self._deadline = math.inf if caller.deadline is None else caller.deadline + _DEADLINE_SLACK_SECONDS
-        self._window = (HAS_LEADER in caller.metadata and retry_window) or math.inf
+        self._window = (HAS_LEADER in caller.metadata and world.retry_window) or math.inf
         """How long the stream may go without a leader."""
 
         self._member: Member | None = None
@@ -148,7 +139,7 @@ class Lifecycle:
         self._not_before = -math.inf
         self._give_up_at = now + self._window
 
-        self._unread: deque[tuple[bytes, int]] = deque()
+        self._unread: deque[tuple[bytes, int, StartLimit | None]] = deque()
         self._unread_bytes = 0
         self._half_closed = False
         self._arrival = 0
@@ -183,7 +174,11 @@ class Lifecycle:
     # The client
 
     def from_client(self, request: bytes, arrival: int, now: float) -> None:
-        self._unread.append((request, arrival))
+        try:
+            limit = self._order.watch_asked() if self.state.starts_now(request) else None
+        except DecodeError:
+            limit = None  # It ends the stream when its turn comes.
+        self._unread.append((request, arrival, limit))
         self._unread_bytes += len(request)
         self.go_on(now)
 
@@ -202,10 +197,10 @@ class Lifecycle:
         """Take the client's requests while there is room. Call it when `state.to_member` has shrunk."""
         state, unread = self.state, self._unread
         while unread and state.accepting:
-            request, self._arrival = unread.popleft()
+            request, self._arrival, limit = unread.popleft()
             self._unread_bytes -= len(request)
             try:
-                state.from_client(request, self._cluster.revision)
+                state.from_client(request, self._cluster.revision, limit)
             except DecodeError:
                 self.end(_UNREADABLE)
                 return

@@ -15,6 +15,7 @@ from typing import Final
 
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.streams.base import ResumeRefused, StaleMember, StreamState
 from etcd_retry_proxy._core.streams.catch_up import by_revision
 from etcd_retry_proxy._core.streams.progress import Progress
@@ -62,6 +63,7 @@ class WatchState(StreamState):
         self._next_id = 0
         self._request: pb.WatchRequest | None = None
         """The client's create or cancel, until it has its reply."""
+        self._limit: StartLimit | None = None
         self._request_sent = False
         self._fresh = False
         self._fresh_revision = 0
@@ -118,14 +120,18 @@ class WatchState(StreamState):
     def accepting(self) -> bool:
         return self._request is None and len(self.to_member) < _MAX_QUEUED
 
-    def from_client(self, request: bytes, seen_revision: int) -> None:
+    def starts_now(self, request: bytes) -> bool:
+        parsed = pb.WatchRequest.FromString(request)
+        return parsed.HasField("create") and not parsed.create.start_revision
+
+    def from_client(self, request: bytes, seen_revision: int, limit: StartLimit | None = None) -> None:
         parsed = pb.WatchRequest.FromString(request)
         if parsed.HasField("progress"):
             if self._watches:
                 self._progress.client_asked(seen_revision)
                 self._ask_progress()
         elif parsed.WhichOneof("kind"):
-            self._request = parsed
+            self._request, self._limit = parsed, limit
             self._advance()
         elif self.attached:
             self.to_member.append(request)
@@ -268,10 +274,16 @@ class WatchState(StreamState):
         watch.renumber()
         self._watches[watch.id] = watch
         start, revision = watch.request.start_revision, response.header.revision
-        watch.delivered = start - 1 if start else revision
+        if self._limit is not None:
+            response.header.revision = self._limit.start_after(revision)
+        watch.delivered = start - 1 if start else response.header.revision
         self._send(response, watch)
         if self._may_be_lost(start, revision):
             self._end_as_compacted(watch, revision)
+        elif response.header.revision < revision:
+            # A later write may have reached the member before the create did.
+            self._drop_upstream(watch)
+            self._create_upstream(watch, watch.delivered)
 
     def _may_be_lost(self, start: int, revision: int) -> bool:
         """Whether a start revision that lies in the future was learnt from the history before a restore."""
