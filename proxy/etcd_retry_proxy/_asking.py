@@ -2,25 +2,32 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Final
 
 from etcd_retry_proxy._core.retry.outcomes import REOPEN
 from etcd_retry_proxy._core.rpc import Failure, Metadata, Reply, RpcError
 from etcd_retry_proxy._ports import Link, Upstream, UpstreamStream
 
+_CROSSINGS: Final = 3
+
 
 async def ask(link: Link, path: str, request: bytes, metadata: Metadata, timeout: float | None) -> bytes:
-    sink = _Sink()
-    return await sink.result_of(link.call(path, metadata, _deadline(timeout), request, sink))
+    deadline = _deadline(timeout)
+    return await _result_of(lambda sink: link.call(path, metadata, deadline, request, sink))
 
 
 async def first_message(
     link: Link, path: str, request: bytes, metadata: Metadata, timeout: float | None
 ) -> bytes:
     """Open a stream, send one message, and close the stream once one has come back."""
-    sink = _Sink()
-    stream = link.stream(path, metadata, _deadline(timeout), sink)
-    stream.send(request)
-    return await sink.result_of(stream)
+    deadline = _deadline(timeout)
+
+    def start(sink: _Sink) -> Upstream:
+        stream = link.stream(path, metadata, deadline, sink)
+        stream.send(request)
+        return stream
+
+    return await _result_of(start)
 
 
 async def each_message(
@@ -32,6 +39,17 @@ async def each_message(
     stream.send(b"")
     stream.half_close()
     await sink.result_of(stream)
+
+
+async def _result_of(start: "Callable[[_Sink], Upstream]") -> bytes:
+    """A call that crossed a balancer's routine GOAWAY was never sent, and the link has a new connection."""
+    for _ in range(_CROSSINGS):
+        try:
+            return await (sink := _Sink()).result_of(start(sink))
+        except RpcError as error:
+            if not error.failure.never_sent:
+                raise
+    return await (sink := _Sink()).result_of(start(sink))
 
 
 def _deadline(timeout: float | None) -> float | None:

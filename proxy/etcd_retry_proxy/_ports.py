@@ -11,7 +11,7 @@ rules hold for every port, and `tests/transport/test_contract.py` checks them on
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -92,7 +92,19 @@ class Link(Protocol):
 
     @property
     def heard_at(self) -> float:
-        """When bytes last arrived or, if the transport cannot know that, a message or a status."""
+        """When bytes last arrived or, if the transport cannot know that, a message or a status.
+
+        If it has several connections, this is the time of the one that has been silent for longest.
+        """
+
+    def poke(self) -> None:
+        """If it has several connections, ask each for a sign of life. A call would test only one."""
+
+    def renew_if(self, vet: "Vet") -> None:
+        """Allow the transport to replace a connection that the server ends politely, as balancers do.
+
+        Calls wait while `vet` judges the new connection. Unless it passes, the link is lost.
+        """
 
     async def connect(self, timeout: float) -> None:
         """Raises `RpcError`, whose message names the cause in an operator's words."""
@@ -117,6 +129,8 @@ class Link(Protocol):
 
 
 Dial = Callable[[Address], Link]
+Vet = Callable[[Link], Awaitable[bool]]
+"""It may raise `RpcError`, which means no."""
 
 
 # Toward clients
@@ -170,7 +184,10 @@ class Listener(Protocol):
         """Raises OSError, with a message for the user, if an address cannot be had."""
 
     def stop_accepting(self) -> None:
-        """Take no new connection or call. Open calls go on."""
+        """Take no new connection, and tell clients to start no new call. Open calls go on."""
+
+    async def drain(self) -> None:
+        """After `stop_accepting`, return when no call is on its way in, and no ended one on its way out."""
 
     async def close(self) -> None:
         """End what is still open with UNAVAILABLE: clients resume their streams, and repeat no write."""

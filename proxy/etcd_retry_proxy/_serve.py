@@ -16,6 +16,7 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._control.commands import Commands, handlers_of
 from etcd_retry_proxy._control.server import ControlServer
 from etcd_retry_proxy._memory import keep_tidy
+from etcd_retry_proxy._ports import Listener
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.telemetry import Telemetry
 from etcd_retry_proxy._transport import transport_of
@@ -114,7 +115,7 @@ async def _serve(settings: Settings) -> None:
             log.info("draining calls in flight; a second signal stops at once")
             listener.stop_accepting()
             http.stop_accepting()
-            await first_of(_drain(proxy, http), stop.wait(), asyncio.sleep(settings.drain_timeout))
+            await first_of(_drain(proxy, listener, http), stop.wait(), asyncio.sleep(settings.drain_timeout))
             await asyncio.gather(listener.close(), http.close())
             await proxy.remove_slots()
             for task in background:
@@ -122,6 +123,8 @@ async def _serve(settings: Settings) -> None:
         log.info("stopped")
 
 
-async def _drain(proxy: Proxy, http: _HttpSide) -> None:
+async def _drain(proxy: Proxy, listener: Listener, http: _HttpSide) -> None:
+    await asyncio.gather(proxy.drain(), listener.drain())
+    # Calls may have arrived meanwhile, and the last replies have yet to leave.
     await proxy.drain()
-    await http.drain()
+    await asyncio.gather(listener.drain(), http.drain())

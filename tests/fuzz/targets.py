@@ -140,6 +140,7 @@ def listener(data):
                 party.flow.reply_in_parts(len(script.payload()), b"")
             case 7:
                 end.connection.stop_accepting()
+                end.pass_time(script.byte() / 100)
 
     end.receive(wire.PREFACE + wire.settings())
     _, sent = _play(end, script, _REQUESTS, act)
@@ -185,9 +186,8 @@ def link(data):
     for number, *event in end.events:
         if event[0] == "end" and event[1] is not None and event[1].never_sent and number in left:
             assert any(
-                (kind == _RST_STREAM and named == number and payload == b"\0\0\0\7")
-                or (kind == _GOAWAY and int.from_bytes(payload[:4]) & wire.LARGEST_ID < number)
-                for kind, named, payload in _frames_in(received)
+                kind == _GOAWAY and int.from_bytes(payload[:4]) & wire.LARGEST_ID < number
+                for kind, _, payload in _frames_in(received)
             )
 
 

@@ -45,6 +45,12 @@ class InstantLink:
     async def connect(self, timeout):
         pass
 
+    def poke(self):
+        pass
+
+    def renew_if(self, vet):
+        pass
+
     async def lost(self):
         await asyncio.Event().wait()
 

@@ -62,6 +62,14 @@ class Party:
         return self
 
 
+class _Timer:
+    def __init__(self, at, callback):
+        self.at, self.callback = at, callback
+
+    def cancel(self):
+        self.callback = lambda: None
+
+
 class _End:
     """It is also the loop of its connection."""
 
@@ -69,6 +77,7 @@ class _End:
         self.events, self.parties = [], []
         self.now = 1.0
         self._due, self._output = deque([self._flush]), []
+        self._timers = []
         self._tallies = tallies()
 
     def time(self):
@@ -76,6 +85,16 @@ class _End:
 
     def call_soon(self, callback, *args):
         self._due.append(lambda: callback(*args))
+
+    def call_later(self, delay, callback):
+        self._timers.append(timer := _Timer(self.now + delay, callback))
+        return timer
+
+    def pass_time(self, seconds):
+        self.now += seconds
+        for timer in [timer for timer in self._timers if timer.at <= self.now]:
+            self._timers.remove(timer)
+            timer.callback()
 
     def call_exception_handler(self, context):
         raise context["exception"]
@@ -151,7 +170,7 @@ class ClientEnd(_End):
     def on_call_ended(self, call):
         pass
 
-    def on_going_away(self, connection):
+    def on_going_away(self, connection, politely):
         pass
 
     def open(self, request=None, *, takes_parts=False):

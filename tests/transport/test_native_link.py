@@ -1,14 +1,19 @@
 """What the native link does beyond the contract, before a scripted member."""
 
+import asyncio
+
 import pytest
 from h2.errors import ErrorCodes
-from hyperframe.frame import HeadersFrame
+from hyperframe.frame import HeadersFrame, SettingsFrame
 
+from etcd_retry_proxy._asking import ask
+from etcd_retry_proxy._core.retry.methods import Safety
+from etcd_retry_proxy._core.retry.outcomes import ANSWER, verdict_of
 from etcd_retry_proxy._core.rpc import Code
 from etcd_retry_proxy._transport.native import limits
 from tests.transport import wire as w
 from tests.transport.bare import ClientEnd
-from tests.transport.rig import ECHO, Client, now
+from tests.transport.rig import ECHO, PATIENCE, Client, now, soon
 
 
 @pytest.fixture
@@ -20,11 +25,67 @@ def meet(start):
     return meet
 
 
-async def test_refused_stream_was_never_sent(meet):
-    _, client, wire = await meet()
-    call = client.call(ECHO)
-    wire.send(w.reset(await wire.next_request(), ErrorCodes.REFUSED_STREAM))
-    assert (await call).never_sent
+async def test_metadata_past_the_members_own_limit_fails_its_call_alone(meet):
+    _, client, wire = await meet({6: 2000})
+    failure = await client.call(ECHO, metadata=(("token", "x" * 1700),))
+    assert (failure.code, verdict_of(failure, Safety.WRITE)) == (Code.RESOURCE_EXHAUSTED, ANSWER)
+    client.call(ECHO, metadata=(("token", "x" * 1550),), deadline=now() + 90_000)
+    sent = await wire.next_of(HeadersFrame)
+    assert 1900 < sum(len(name) + len(value) + 32 for name, value in sent.fields.items()) <= 2000
+
+
+async def test_link_is_as_silent_as_its_most_silent_connection(meet):
+    member, client, first = await meet({3: 1})
+    for _ in range(2):
+        client.stream()
+    second = await member.next()
+    await second.next_of(HeadersFrame)
+    asked_at = now()
+    client.link.poke()
+    await second.next_of(SettingsFrame)
+    assert await second.catch_up()
+    assert client.link.heard_at < asked_at
+    await first.until(lambda found: isinstance(found, SettingsFrame) and not found.flags)
+    await soon(lambda: client.link.heard_at >= asked_at)
+
+
+async def is_the_same(link):
+    return await ask(link, ECHO, b"who", (), None) == b"same"
+
+
+async def test_routine_goaway_costs_the_link_nothing(meet):
+    member, client, old = await meet()
+    client.link.renew_if(is_the_same)
+    lost = asyncio.create_task(client.link.lost())
+    taken, crossing = client.call(ECHO), asyncio.create_task(ask(client.link, ECHO, b"", (), None))
+    last, _ = await old.next_request(), await old.next_request()
+    old.send(w.goaway(last))
+    new = await member.next()
+    new.send(w.reply(await new.next_request(), b"same"))
+    new.send(w.reply(await new.next_request(), b"new"))
+    old.send(w.reply(last, b"old"))
+    assert (await taken, await crossing) == (b"old", b"new")
+    await old.closed()
+    assert not lost.done()
+    lost.cancel()
+
+
+@pytest.mark.parametrize("then", ["refuses", "is another", "says nothing", "had an error"])
+async def test_link_is_lost_after_a_goaway_unless_the_same_server_is_there(meet, then):
+    member, client, old = await meet()
+    client.link.renew_if(is_the_same)
+    if then == "refuses":
+        member.stop_listening()
+    old.send(w.goaway(w.LARGEST_ID, ErrorCodes.INTERNAL_ERROR if then == "had an error" else 0))
+    await old.catch_up()
+    waiting = client.call(ECHO, b"write")
+    if then == "is another":
+        new = await member.next()
+        new.send(w.reply(await new.next_request(), b"another"))
+        await new.closed()
+        assert not any(b"write" in getattr(found, "data", b"") for found in new.seen)
+    assert (await waiting).never_sent
+    await asyncio.wait_for(client.link.lost(), PATIENCE)
 
 
 async def test_goaway_does_not_disown_a_call_that_was_answered(meet):

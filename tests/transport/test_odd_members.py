@@ -88,6 +88,10 @@ NO_REPLY = {
         f"a reset with {code.name}": lambda s, code=code: head(s) + data(s, message(b"")) + reset(s, code)
         for code in (ErrorCodes.NO_ERROR, ErrorCodes.CANCEL, ErrorCodes.INTERNAL_ERROR)
     },
+    "OK in an interim response": lambda s: status(s, (":status", "100"), RESPONSE[1], *OK),
+    "data after an interim response": lambda s: (
+        headers(s, ((":status", "100"),)) + data(s, message(b"")) + reset(s, ErrorCodes.CANCEL)
+    ),
     "a refusal after an answer began": lambda s: head(s) + reset(s, ErrorCodes.REFUSED_STREAM),
 }
 
@@ -105,9 +109,12 @@ async def test_odd_answer_is_no_reply_and_spares_the_next_call(ends, answer):
     assert await call == b"next"
 
 
-@pytest.mark.parametrize("code", [code for code in ErrorCodes if code != ErrorCodes.REFUSED_STREAM], ids=repr)
+@pytest.mark.parametrize("code", list(ErrorCodes), ids=repr)
 async def test_reset_is_not_taken_for_the_members_own_verdict(ends, code):
-    """RESOURCE_EXHAUSTED or PERMISSION_DENIED from etcd would say that the write was not applied."""
+    """RESOURCE_EXHAUSTED or PERMISSION_DENIED from etcd would say that the write was not applied.
+
+    Nor does REFUSED_STREAM prove that, since HAProxy says it of requests that it has forwarded.
+    """
     client, wire = ends
     call = client.call(ECHO, b"write")
     wire.send(reset(await wire.next_request(), code))
@@ -115,7 +122,25 @@ async def test_reset_is_not_taken_for_the_members_own_verdict(ends, code):
     assert (failure.code, failure.origin, failure.never_sent) == (Code.UNAVAILABLE, Origin.PROXY, False)
 
 
-async def test_only_calls_above_the_last_goaway_were_never_sent(ends):
+async def test_refused_call_is_not_sent_again_behind_our_back(ends):
+    client, wire = ends
+    refused = client.call(ECHO, b"write")
+    wire.send(reset(await wire.next_request(), ErrorCodes.REFUSED_STREAM))
+    assert not (await asyncio.wait_for(refused, 5)).never_sent
+    assert await wire.catch_up()
+    assert sum(b"write" in getattr(found, "data", b"") for found in wire.seen) == 1
+
+
+@pytest.mark.parametrize("ends", ["native"], indirect=True)  # grpcio fails the call, as an unknown outcome.
+async def test_interim_responses_are_passed_over(ends):
+    client, wire = ends
+    call = client.call(ECHO)
+    stream = await wire.next_request()
+    wire.send(*(headers(stream, ((":status", code),)) for code in ("100", "103")), reply(stream, b"final"))
+    assert await call == b"final"
+
+
+async def test_only_calls_above_the_last_goaway_were_never_sent(ends, request):
     client, wire = ends
     calls, streams = [], []
     for _ in range(3):
@@ -126,7 +151,8 @@ async def test_only_calls_above_the_last_goaway_were_never_sent(ends):
     assert await wire.catch_up()
     assert not any(call.ends for call in calls)
     wire.send(goaway(streams[1]))
-    assert (await calls[2]).never_sent
+    # grpcio does not say which calls a GOAWAY has disowned.
+    assert (await calls[2]).never_sent == (request.node.callspec.params["ends"] == "native")
     wire.send(reply(streams[0], b"late"))
     assert await calls[0] == b"late"
     wire.hang_up()

@@ -148,8 +148,13 @@ _FINAL: Final = frozenset(
     )
 )
 _TRANSPORT_CODES: Final = (Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED)
-# gRPC's refusals of a request that no handler saw. Their text goes on with sizes or a cause.
-_UNREAD: Final = ("grpc: received message larger than max", "grpc: error unmarshalling request")
+HEAD_TOO_LARGE: Final = "etcd-retry-proxy: the metadata is larger than the member accepts"
+# Refusals of a request that no handler saw. Their text goes on with sizes or a cause.
+_UNREAD: Final = (
+    "grpc: received message larger than max",
+    "grpc: error unmarshalling request",
+    HEAD_TOO_LARGE,
+)
 _FROM_WITHIN: Final = Verdict(Outcome.UNKNOWN, "inner_error")
 
 
@@ -185,6 +190,12 @@ WRONG_CLUSTER: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: another cluste
 STALE_REPLY: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: a member gave a stale reply", "stale_reply")
 BEHIND: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: a member lags behind", "future_revision")
 _REPLY_BROKE: Final = _ours(Code.UNAVAILABLE, "etcd-retry-proxy: the reply broke off; ask again", "reopen")
+# Not UNAVAILABLE, on which clientv3 would send a read another hundred times.
+BREAKS_CONNECTIONS: Final = _ours(
+    Code.INTERNAL,
+    "etcd-retry-proxy: the connection to etcd broke each time that this call was sent",
+    "refused",
+)
 ADDRESS_A_MEMBER: Final = _ours(
     Code.FAILED_PRECONDITION,
     "etcd-retry-proxy: Defragment blocks the member that gets it; address each member directly",

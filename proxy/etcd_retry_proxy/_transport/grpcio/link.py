@@ -13,7 +13,7 @@ from grpc import aio
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
-from etcd_retry_proxy._ports import Cutter, Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream
+from etcd_retry_proxy._ports import Cutter, Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream, Vet
 from etcd_retry_proxy._transport.grpcio.flow import COMMON_OPTIONS, LONGEST_TIMEOUT_SECONDS, Flow, spawn
 from etcd_retry_proxy._transport.grpcio.statuses import WRITE_FAILED, attributed, status_of
 
@@ -25,6 +25,8 @@ _OPTIONS: Final = (
     ("grpc.enable_http_proxy", 0),
     # Otherwise channels to one address share a connection, and its reconnect backoff.
     ("grpc.use_local_subchannel_pool", 1),
+    # gRPC would send a call again after REFUSED_STREAM, which HAProxy says of requests that it has forwarded.
+    ("grpc.enable_retries", 0),
     # A DNS TXT record could bring a retry policy, which would send writes twice.
     ("grpc.service_config_disable_resolution", 1),
     # Dialling a name again must be able to reach another of its addresses.
@@ -91,6 +93,12 @@ class _Link:
         self.heard()
         spawn(self._notice_loss())
 
+    def poke(self) -> None:
+        """A channel has one connection."""
+
+    def renew_if(self, vet: Vet) -> None:
+        """grpcio does not tell a polite end from a break."""
+
     async def lost(self) -> None:
         if self._connected():
             await self._lost.wait()
@@ -148,7 +156,7 @@ class _Link:
     def _connected(self) -> bool:
         # A channel that lost its connection stays idle until it is used. Not using it keeps it from
         # reconnecting, perhaps to another server, behind our back. gRPC may still do so for a call that
-        # the server refused unread; `lost` fires all the same, and the reply's header is checked.
+        # starts just then; `lost` fires all the same, and the reply's header is checked.
         return not self._lost.is_set() and self._channel.get_state() is _READY
 
     async def _notice_loss(self) -> None:

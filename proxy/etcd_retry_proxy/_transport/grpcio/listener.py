@@ -70,6 +70,9 @@ class Listener:
         if self._stopping is None:
             self._stopping = asyncio.create_task(self._server.stop(_UNTIL_STOPPED_SECONDS))
 
+    async def drain(self) -> None:
+        await self._calls.answers_sent()
+
     async def close(self) -> None:
         await self._calls.answers_sent()
         await self._server.stop(None)

@@ -1,11 +1,13 @@
 """The client's end: a connection to a member, and each call on it.
 
-This is where a request is declared *never sent*, which lets the proxy send a write again. There are three
+This is where a request is declared *never sent*, which lets the proxy send a write again. There are two
 proofs, and each is void once any of the reply has come:
 
 - None of the call's bytes were given to the socket.
-- The member reset the stream with REFUSED_STREAM.
 - The member's GOAWAY named a lower stream as the last that it may have processed.
+
+REFUSED_STREAM is no proof, whatever RFC 9113 says. HAProxy sends it for a request that it has forwarded, when
+its own connection to etcd breaks.
 """
 
 import io
@@ -14,7 +16,7 @@ from typing import Final, Protocol, cast
 
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin
 from etcd_retry_proxy._ports import Cutter, ReplySink, StreamSink
-from etcd_retry_proxy._transport.native import heads, limits
+from etcd_retry_proxy._transport.native import frames, heads, limits
 from etcd_retry_proxy._transport.native.frames import LARGEST, Error, Setting
 from etcd_retry_proxy._transport.native.hpack import Field
 from etcd_retry_proxy._transport.native.http2 import Connection
@@ -49,8 +51,8 @@ class Owner(Protocol):
 
     def on_call_ended(self, call: "Call") -> None: ...
 
-    def on_going_away(self, connection: "MemberConnection") -> None:
-        """The member will take no new call on this connection."""
+    def on_going_away(self, connection: "MemberConnection", politely: bool) -> None:
+        """The member will take no new call on this connection. If `politely`, it may on another."""
 
 
 class MemberConnection(Connection):
@@ -69,12 +71,18 @@ class MemberConnection(Connection):
         """The last headers that were found to begin a gRPC reply."""
 
     @property
-    def out_of_ids(self) -> bool:
-        return self.last_id >= LARGEST
+    def is_spent(self) -> bool:
+        """Whether it will never take another call."""
+        return self.going_away or self.last_id >= LARGEST
 
     @property
     def full(self) -> bool:
-        return len(self.streams) >= self.max_streams or self.last_id >= LARGEST
+        return len(self.streams) >= self.max_streams or self.is_spent
+
+    def poke(self) -> None:
+        """Ask for a sign of life, which needs no stream. etcd hangs up on a client that pings this often."""
+        if self.closed_because is None:
+            self.write(frames.settings({}))
 
     def open(self, call: "Call", block: bytes) -> None:
         self.last_id += 2
@@ -91,21 +99,21 @@ class MemberConnection(Connection):
 
     def lose(self, cause: str) -> None:
         # The owner must know first, or it would start the retries of these calls on this connection.
-        self._go_away()
+        self._go_away(politely=False)
         super().lose(cause)
 
     def on_settings(self) -> None:
         self.owner.on_room()
 
     def on_goaway(self, last_id: int, error: Error, cause: bytes) -> None:
-        self._go_away()
+        self._go_away(politely=error is Error.NO_ERROR)
         for call in [cast("Call", stream) for stream in self.streams.values() if stream.id > last_id]:
             call.fail(unavailable("the member is closing the connection", never_sent=not call.answered))
 
-    def _go_away(self) -> None:
+    def _go_away(self, *, politely: bool) -> None:
         if not self.going_away:
             self.going_away = True
-            self.owner.on_going_away(self)
+            self.owner.on_going_away(self, politely)
 
 
 class Call(MessageStream[MemberConnection]):
@@ -113,7 +121,7 @@ class Call(MessageStream[MemberConnection]):
 
     __slots__ = (
         *("_after_part", "_owner", "_refilled_at", "_reply", "_reply_sink", "_sending", "_sink", "_status"),
-        *("_cutter", "_growth", "_may_offer", "answered", "deadline", "kept_open"),
+        *("_cutter", "_growth", "_has_head", "_may_offer", "answered", "deadline", "kept_open"),
     )
 
     unsent = limits.Tally()
@@ -127,7 +135,7 @@ class Call(MessageStream[MemberConnection]):
         """It has one sink or the other."""
         MessageStream.__init__(self, limits.REPLY_WINDOW_BYTES)
         self.deadline = deadline
-        self.answered = self.kept_open = False
+        self.answered = self.kept_open = self._has_head = False
         self._owner = owner
         self._reply_sink = reply_sink
         self._sink = sink
@@ -205,14 +213,17 @@ class Call(MessageStream[MemberConnection]):
     # Events of the stream
 
     def on_headers(self, fields: list[Field]) -> None:
-        if not self.answered:
+        if not self._has_head:
             self.answered = True
             connection = self.connection
             if fields != connection.grpc_head:
+                if heads.is_interim(fields) and not self.got_end:
+                    return
                 if cause := heads.why_not_grpc(fields):
                     self.fail(unavailable(cause))
                     return
                 connection.grpc_head = fields
+            self._has_head = True
         elif not self.got_end:
             self.fail(unavailable("the member sent headers in the middle of its reply"))
             return
@@ -227,7 +238,7 @@ class Call(MessageStream[MemberConnection]):
                 self.deliver_end()
 
     def on_data(self, data: bytes, start: int, stop: int) -> None:
-        if not self.answered:
+        if not self._has_head:
             self.fail(unavailable("the member sent data before its headers"))
             return
         self.read_messages(data, start, stop)
@@ -236,11 +247,9 @@ class Call(MessageStream[MemberConnection]):
             self.fail(unavailable("the call ended without a status"))
 
     def on_reset(self, error: Error) -> None:
-        never_sent = error is Error.REFUSED_STREAM and not self.answered
-        if self._is_late():
-            self.fail(timed_out(never_sent=never_sent))
-        else:
-            self.fail(unavailable(f"the member reset the call with {error.name}", never_sent=never_sent))
+        self.fail(
+            timed_out() if self._is_late() else unavailable(f"the member reset the call with {error.name}")
+        )
 
     def on_broken(self, cause: str) -> None:
         connection = self.connection
@@ -261,7 +270,7 @@ class Call(MessageStream[MemberConnection]):
 
     def on_closed(self) -> None:
         connection = self.connection
-        if len(connection.streams) + 1 >= connection.max_streams or connection.last_id >= LARGEST:
+        if len(connection.streams) + 1 >= connection.max_streams or connection.is_spent:
             self._owner.on_room()
 
     # Messages

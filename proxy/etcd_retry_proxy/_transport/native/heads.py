@@ -33,12 +33,16 @@ _REQUEST_PSEUDO_HEADERS: Final = (b":method", b":scheme", b":path", b":authority
 _NAME: Final = re.compile(rb"[a-z0-9!#$%&'*+.^_`|~-]+")
 _FORBIDDEN_IN_VALUE: Final = re.compile(rb"[\0\r\n]")
 _GRPC: Final = re.compile(rb"application/grpc($|[+;])", re.IGNORECASE)
+_INTERIM: Final = re.compile(rb"1(?!01)[0-9][0-9]")  # HTTP/2 has no 101.
 # etcd reads no metadata but ASCII, and a token that is changed in this way stays invalid.
 _PRINTABLE: Final = bytes([byte if 0x20 <= byte < 0x7F else ord("?") for byte in range(256)])
 _SAFE_IN_MESSAGE: Final = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 _UNIT_SECONDS: Final = dict(zip(b"HMSmun", (3600.0, 60.0, 1.0, 1e-3, 1e-6, 1e-9), strict=True))
 _LARGEST_TIMEOUT: Final = 99_999_999
+_BYTES_PER_FIELD: Final = 32
+_FIXED_FIELDS_BYTES: Final = 7 * _BYTES_PER_FIELD + 64
+"""What HTTP/2 adds for the fields of every request, the timeout, and the words that we send as indexes."""
 
 
 class MalformedError(Exception):
@@ -122,6 +126,11 @@ def request_block(tls: bool, authority: str, path: str, metadata: Metadata) -> b
     )
 
 
+def request_bytes(block: bytes, metadata: Metadata) -> int:
+    """No less than the size of `request_block` and a timeout, by the measure of MAX_HEADER_LIST_SIZE."""
+    return len(block) + _BYTES_PER_FIELD * len(metadata) + _FIXED_FIELDS_BYTES
+
+
 def timeout_field(seconds: float) -> bytes:
     """It is rounded up, so that the member never gives up before we do."""
     if seconds < _LARGEST_TIMEOUT // 1000:
@@ -129,6 +138,11 @@ def timeout_field(seconds: float) -> bytes:
     else:
         value = b"%dS" % math.ceil(min(seconds, _LARGEST_TIMEOUT))
     return b"%b%c%b" % (_TIMEOUT_NAME, len(value), value)
+
+
+def is_interim(fields: list[Field]) -> bool:
+    """Whether these are the headers of a 1xx response, which the real ones follow."""
+    return any(name == b":status" and _INTERIM.fullmatch(value) for name, value, _ in fields)
 
 
 def why_not_grpc(fields: list[Field]) -> str | None:
@@ -178,7 +192,7 @@ def _text(value: bytes) -> str:
 def _size_of(fields: list[Field]) -> int:
     """By HTTP/2's measure, once each of the values that commas join in a binary field has its own name."""
     return sum(
-        (len(name) + 32) * (value.count(b",") + 1 if name.endswith(b"-bin") else 1) + len(value)
+        (len(name) + _BYTES_PER_FIELD) * (value.count(b",") + 1 if name.endswith(b"-bin") else 1) + len(value)
         for name, value, _ in fields
     )
 

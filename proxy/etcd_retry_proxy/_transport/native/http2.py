@@ -232,7 +232,7 @@ class Connection:
         """The streams that have queued data and a window for it, in the order of their turns."""
         self.send_window = frames.DEFAULT_WINDOW_BYTES
         self.frame_bytes = DEFAULT_FRAME_BYTES
-        self.max_streams = LARGEST
+        self.max_streams = self.max_head_bytes = LARGEST
         self.owes_table_size = False
         self._first_send_window = frames.DEFAULT_WINDOW_BYTES
         self._on_output = on_output
@@ -268,6 +268,9 @@ class Connection:
         pass
 
     def on_goaway(self, last_id: int, error: Error, cause: bytes) -> None:
+        pass
+
+    def on_ping_answered(self, payload: bytes) -> None:
         pass
 
     def count_idle_frame(self) -> None:
@@ -541,6 +544,8 @@ class Connection:
                 raise ProtocolError(f"ENABLE_PUSH cannot be {value}")
             case Setting.MAX_CONCURRENT_STREAMS:
                 self.max_streams = value
+            case Setting.MAX_HEADER_LIST_SIZE:
+                self.max_head_bytes = value
             case Setting.INITIAL_WINDOW_SIZE:
                 if value > LARGEST:
                     raise ProtocolError(f"INITIAL_WINDOW_SIZE cannot be {value}", Error.FLOW_CONTROL_ERROR)
@@ -559,6 +564,7 @@ class Connection:
         if not new_bytes:
             self.count_idle_frame()
         if flags & ACK:
+            self.on_ping_answered(payload)
             return
         if payload == _MEASURING_PING and 0 < new_bytes <= 2 * _UNMEASURED_BYTES and not self.holds_ping:
             self.holds_ping = True

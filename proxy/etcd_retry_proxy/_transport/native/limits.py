@@ -34,6 +34,10 @@ STREAMS = 65_536
 REQUEST_WINDOW_BYTES = 32 * _KIB
 LARGE_REQUEST_BYTES = 4 * _MIB
 """The messages larger than their window that may be arriving at once on a connection. One always may."""
+STALLED_SECONDS = 0.05
+"""Once those have brought less than a frame in this time, from a client that answers, others may begin."""
+LAST_CALLS_SECONDS = 1.0
+"""How long a shutdown waits for a client to confirm that it will start no more calls."""
 ARRIVING_BYTES = 64 * _MIB
 """All requests that the service has yet to get. It is at least twice `--max-request-bytes`."""
 UNREAD_REPLIES = 1_024

@@ -6,18 +6,21 @@ from typing import Final
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
-from etcd_retry_proxy._core.rpc import Metadata, RpcError
-from etcd_retry_proxy._ports import Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream
+from etcd_retry_proxy._core.retry.outcomes import HEAD_TOO_LARGE
+from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
+from etcd_retry_proxy._ports import Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream, Vet
 from etcd_retry_proxy._transport.native import heads, limits
 from etcd_retry_proxy._transport.native.calls import Call, MemberConnection, timed_out, unavailable
 from etcd_retry_proxy._transport.native.dialling import DialError, Dialler, MemberWire, Place
-from etcd_retry_proxy._transport.native.frames import END_STREAM, LARGEST
+from etcd_retry_proxy._transport.native.frames import END_STREAM
 
 _REMEMBERED_HEADS: Final = 256
 _SMALL_HEAD_BYTES: Final = 4 << 10
 _SWEEP_SECONDS: Final = 0.02
 _DIAL_SECONDS: Final = 5.0
 _DIALS_AT_ONCE: Final = 16
+_RENEW_SECONDS: Final = 1.0
+"""Calls wait this long at most to learn that a GOAWAY was no routine."""
 
 _NOT_CONNECTED: Final = unavailable("the connection is closed", never_sent=True)
 _CUT_SHORT: Final = unavailable("the connection was closed during the call")
@@ -29,11 +32,12 @@ def dial(address: Address, pem: Pem | None = None, settings: Settings | None = N
 
 
 class _Link:
-    """All its connections go to the address that the first one reached, and it is lost with any of them."""
+    """All its connections go to the address that the first one reached. It is lost if any breaks."""
 
     def __init__(self, address: Address, dialler: Dialler) -> None:
         self.loop = asyncio.get_running_loop()
         self._now = self.loop.time
+        self._address = address
         self._dialler = dialler
         self._tls = address.scheme == "https"
         self._authority = "localhost" if address.scheme == "unix" else address.authority
@@ -45,6 +49,8 @@ class _Link:
         """Where the next call goes if there is room. None unless the link takes calls."""
         self._dials: set[asyncio.Task[None]] = set()
         self._heard_at = -math.inf
+        self._vet: Vet | None = None
+        self._renewing = False
 
         self._calls: set[Call] = set()
         self._waiting: dict[Call, bytes] = {}
@@ -59,7 +65,16 @@ class _Link:
 
     @property
     def heard_at(self) -> float:
-        return max([self._heard_at, *[connection.now for connection in self._wires]])
+        times = [connection.now for connection in self._wires if connection.closed_because is None]
+        return min(times) if times else self._heard_at
+
+    def poke(self) -> None:
+        if len(self._wires) > 1:
+            for connection in self._wires:
+                connection.poke()
+
+    def renew_if(self, vet: Vet) -> None:
+        self._vet = vet
 
     async def connect(self, timeout: float) -> None:
         try:
@@ -118,9 +133,15 @@ class _Link:
         if self._current is None:
             self._tend_soon()
 
-    def on_going_away(self, connection: MemberConnection) -> None:
-        if connection in self._wires:
+    def on_going_away(self, connection: MemberConnection, politely: bool) -> None:
+        if connection not in self._wires:
+            return
+        self._heard_at = max(self._heard_at, connection.now)
+        if not politely or self._vet is None or self._lost.is_set():
             self._lose()
+        elif not self._renewing:
+            self._renewing = True
+            self._dials.add(self.loop.create_task(self._renew(self._vet)))
 
     # Starting calls
 
@@ -134,15 +155,14 @@ class _Link:
                 if len(self._blocks) >= _REMEMBERED_HEADS:
                     self._blocks.clear()
                 self._blocks[path, metadata] = block
+        if heads.request_bytes(block, metadata) > connection.max_head_bytes:
+            words = f"{HEAD_TOO_LARGE} ({connection.max_head_bytes} bytes)"
+            call.fail_soon(Failure(Code.RESOURCE_EXHAUSTED, words, Origin.PROXY))
+            return False
         self._calls.add(call)
         if call.deadline is not None and call.deadline < self._sweep_at:
             self._sweep_by(call.deadline)
-        if (
-            connection.room > 0
-            and not self._waiting
-            and len(connection.streams) < connection.max_streams
-            and connection.last_id < LARGEST
-        ):
+        if connection.room > 0 and not self._waiting and not connection.full:
             return self._open(connection, call, block)
         self._waiting[call] = block
         self._tend_soon()
@@ -167,7 +187,7 @@ class _Link:
         self._tending = False
         lost = self._lost.is_set()
         for connection in list(self._wires):
-            if not connection.streams and (lost or connection.out_of_ids):
+            if not connection.streams and (lost or connection.is_spent):
                 self._heard_at = max(self._heard_at, connection.now)
                 self._wires.pop(connection).abort()
         if not lost:
@@ -184,7 +204,9 @@ class _Link:
                 if self._open(connection, call, self._waiting.pop(call)):
                     call.offer_queue()
         # A connection that is merely behind with its writing is no reason for another.
-        if self._waiting and self._current is not None and all(connection.full for connection in self._wires):
+        if self._renewing or not self._waiting or self._current is None:
+            return
+        if all(connection.full for connection in self._wires):
             needed = math.ceil(len(self._waiting) / max(1, self._current.max_streams))
             allowed = min(_DIALS_AT_ONCE, limits.CONNECTIONS_PER_LINK - len(self._wires))
             for _ in range(min(needed, allowed) - len(self._dials)):
@@ -203,6 +225,27 @@ class _Link:
             self._lose()
         else:
             self._adopt(wire)
+
+    async def _renew(self, vet: Vet) -> None:
+        """Replace a connection that is going away. A member that is stopping takes no new one."""
+        assert self._place is not None
+        trial, passed = _Link(self._address, self._dialler), False
+        try:
+            async with asyncio.timeout(_RENEW_SECONDS):
+                trial._adopt(await self._dialler.open(trial, self._place, _RENEW_SECONDS))
+                passed = await vet(trial)
+        except (DialError, RpcError, TimeoutError):
+            pass
+        finally:
+            self._dials.discard(asyncio.current_task())
+            self._renewing = False
+            if passed and trial._wires:
+                connection, wire = trial._wires.popitem()
+                connection.owner = self
+                self._adopt(wire)
+            else:
+                self._lose()
+            trial.abandon()
 
     def _adopt(self, wire: MemberWire) -> None:
         connection = wire.connection

@@ -69,11 +69,16 @@ class Listener:
         for wire in self._wires:
             wire.connection.stop_accepting()
 
+    async def drain(self) -> None:
+        while any(wire.connection.has_calls_under_way for wire in self._wires):  # noqa: ASYNC110 - only at shutdown.
+            await asyncio.sleep(0.005)
+
     async def close(self) -> None:
         self.stop_accepting()
         wires = list(self._wires)
         try:
             for wire in wires:
+                wire.connection.name_last_call()
                 for call in wire.connection.calls():
                     call.abort(_STOPPING)
             give_up_at = self._loop.time() + _LAST_ANSWERS_SECONDS

@@ -22,12 +22,18 @@ _pack: Final = PREFIX.pack
 _unpack: Final = PREFIX.unpack_from
 
 
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
 class Loop(Protocol):
     """All that a call needs of the event loop."""
 
     def time(self) -> float: ...
 
     def call_soon(self, callback: Callable[..., object], /, *args: Any) -> object: ...
+
+    def call_later(self, delay: float, callback: Callable[[], object], /) -> "Timer": ...
 
     def call_exception_handler(self, context: dict[str, Any], /) -> None: ...
 
@@ -53,10 +59,21 @@ class Grants:
         self._granted_bytes -= self._granted.pop(stream, 0)
         self._grant()
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def lapse(self) -> "list[MessageStream[Any]]":
+        """Return the streams that have grants. They keep their windows, but hold up no other any more."""
+        lapsed = [stream for stream, size in self._granted.items() if size]
+        self._granted, self._granted_bytes = dict.fromkeys(self._granted, 0), 0
+        self._grant()
+        return lapsed
+
     def _grant(self) -> None:
         while self._waiting:
             stream, size = next(iter(self._waiting.items()))
-            if self._granted and self._granted_bytes + size > self._limit:
+            if self._granted_bytes and self._granted_bytes + size > self._limit:
                 return
             del self._waiting[stream]
             self._granted[stream] = size

@@ -11,10 +11,13 @@ from etcd_retry_proxy._transport.native.compression import Compressed, inflate
 from etcd_retry_proxy._transport.native.frames import Error, ProtocolError, Setting
 from etcd_retry_proxy._transport.native.hpack import Field
 from etcd_retry_proxy._transport.native.http2 import Connection, Stream
-from etcd_retry_proxy._transport.native.messages import PREFIX, Grants, Loop, MessageStream
+from etcd_retry_proxy._transport.native.messages import PREFIX, Grants, Loop, MessageStream, Timer
 
 _REMEMBERED_HEADS: Final = 512
 _SMALL_HEAD_BYTES: Final = 4 << 10
+_STOPPING_PING: Final = b"stopping"
+_STALL_PING: Final = b"stalled?"
+_LONGEST_WAIT_SECONDS: Final = 86_400.0  # The loop takes no delay of centuries.
 
 
 def _ours(code: Code, message: str) -> Failure:
@@ -48,7 +51,7 @@ class Server:
         """Requests that have been seen before, and whether each is unary."""
 
     def shed(self) -> None:
-        """End the newest calls of the connection that holds the most, until there is room again.
+        """Make room on the connection that holds the most: end its stalled calls, and then its newest.
 
         A refusal says that a call was not applied, so one that the service has seen is ended in other words.
         """
@@ -56,7 +59,7 @@ class Server:
             [call for call in connection.calls() if call.held_bytes] for connection in self.connections
         ]
         for calls in sorted(holders, key=lambda calls: -sum(call.held_bytes for call in calls)):
-            for call in sorted(calls, key=lambda call: (call.was_served, -call.id)):
+            for call in sorted(calls, key=lambda call: (call.was_served, not call.stalled, -call.id)):
                 call.abort(_CROWDED_OUT if call.was_served else outcomes.HOLD_FULL)
                 if self.arriving_bytes <= self.max_arriving_bytes * 7 // 8:
                     return
@@ -74,6 +77,12 @@ class ClientConnection(Connection):
         self.unread_replies = 0
         self._last_served: int | None = None
         """What our GOAWAY has named. The client may send any later call again, so none may be served."""
+        self._warned = False
+        self.just_begun: list[ServedCall] = []
+        """Unary calls with a deadline. Nearly all have their request by the end of the same bytes."""
+        self.large_bytes = 0
+        """What has arrived of large requests since the last look for stalled ones."""
+        self._looks_for_stalls = self._answered_ping = False
         self._timeout_at = 0
         self._idle_frames = self._idle_frames_at = 0.0
         server.connections.add(self)
@@ -81,9 +90,65 @@ class ClientConnection(Connection):
     def calls(self) -> list["ServedCall"]:
         return [stream for stream in self.streams.values() if isinstance(stream, ServedCall)]
 
+    def receive(self, data: bytes, now: float) -> int:
+        count = super().receive(data, now)
+        while self.just_begun:
+            self.just_begun.pop().await_request()
+        return count
+
+    def on_ping_answered(self, payload: bytes) -> None:
+        if payload == _STALL_PING:
+            self._answered_ping = True
+        elif payload == _STOPPING_PING and self._warned:
+            self.name_last_call()
+
+    # Stalled uploads
+
+    def watch_for_stalls(self) -> None:
+        """The ping tells stalled calls from a frozen client, whose other calls would not move either."""
+        if self.grants.has_waiting and not self._looks_for_stalls:
+            self._looks_for_stalls, self._answered_ping, self.large_bytes = True, False, 0
+            self.write(frames.frame(frames.PING, 0, 0, _STALL_PING))
+            self.server.loop.call_later(limits.STALLED_SECONDS, self._look_for_stalls)
+
+    def _look_for_stalls(self) -> None:
+        if self.closed_because is not None:
+            return
+        if not self._answered_ping and self.grants.has_waiting:
+            self.server.loop.call_later(limits.STALLED_SECONDS, self._look_for_stalls)
+            return
+        if self.large_bytes < limits.FRAME_BYTES and self.grants.has_waiting:
+            for call in self.grants.lapse():
+                cast("ServedCall", call).stalled = True
+        self._looks_for_stalls = False
+        self.watch_for_stalls()
+
+    # Stopping
+
     def stop_accepting(self) -> None:
+        """The first GOAWAY refuses nothing, since not every client sends a refused call again."""
+        if not self._warned and self.closed_because is None:
+            self._warned = True
+            self.write(frames.goaway(frames.LARGEST, Error.NO_ERROR, ""))
+            self.write(frames.frame(frames.PING, 0, 0, _STOPPING_PING))
+            self.server.loop.call_later(limits.LAST_CALLS_SECONDS, self.name_last_call)
+
+    def name_last_call(self) -> None:
         if self._last_served is None and self.closed_because is None:
             self.write(self.goaway(Error.NO_ERROR, ""))
+
+    @property
+    def has_calls_under_way(self) -> bool:
+        """Whether any may be between the client and the service, in either direction."""
+        if self.closed_because is not None:
+            return False
+        return (
+            self._last_served is None
+            or self.unread_replies > 0
+            or any(call.lacks_request for call in self.calls())
+        )
+
+    # The connection's events
 
     def goaway(self, error: Error, cause: str) -> bytes:
         if self._last_served is None:
@@ -149,7 +214,7 @@ class ServedCall(MessageStream[ClientConnection]):
 
     __slots__ = (
         *("_caller", "_compressed", "_handler", "_owed_bytes", "_request", "_server"),
-        *("_began_at", "_reading", "_sent_head", "_unary", "_unread"),
+        *("_began_at", "_reading", "_sent_head", "_timer", "_unary", "_unread", "stalled"),
     )
 
     unsent = limits.replies
@@ -163,7 +228,8 @@ class ServedCall(MessageStream[ClientConnection]):
         self._unary = unary
         self._handler: CallHandler | None = None
         self._reading = True
-        self._compressed = self._sent_head = self._unread = False
+        self._compressed = self._sent_head = self._unread = self.stalled = False
+        self._timer: Timer | None = None
         self._owed_bytes: int | None = None
         """What is left of a reply in parts."""
 
@@ -193,8 +259,24 @@ class ServedCall(MessageStream[ClientConnection]):
                 self._crashed(error)
             else:
                 self._handler = None if self.ended else handler
+        elif deadline is not None:
+            connection.just_begun.append(self)
         if self.got_end:
             self.on_data(b"", 0, 0)
+
+    def await_request(self) -> None:
+        """The service ends a call at its deadline, but only one that it has been given."""
+        if self.lacks_request and (deadline := self._caller.deadline) is not None:
+            seconds = min(deadline - self.connection.now, _LONGEST_WAIT_SECONDS)
+            self._timer = self._server.loop.call_later(seconds, self._request_is_late)
+
+    def _request_is_late(self) -> None:
+        if self.lacks_request:
+            self.end(outcomes.DEADLINE_PASSED)
+
+    @property
+    def lacks_request(self) -> bool:
+        return self._unary and self._reading and not self.ended
 
     @property
     def was_served(self) -> bool:
@@ -270,6 +352,8 @@ class ServedCall(MessageStream[ClientConnection]):
 
     def on_data(self, data: bytes, start: int, stop: int) -> None:
         if self._reading:
+            if self._grants is not None:
+                self.connection.large_bytes += stop - start
             self.read_messages(data, start, stop)
             if self.got_end and self._reading and self._inbox is None:
                 self.deliver_end()
@@ -293,6 +377,9 @@ class ServedCall(MessageStream[ClientConnection]):
 
     def on_closed(self) -> None:
         self._server.open_streams -= 1
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
         if self._unread:
             self.connection.unread_replies -= 1
 
@@ -351,6 +438,7 @@ class ServedCall(MessageStream[ClientConnection]):
 
     def ask_for_grant(self) -> None:
         self.wait_for_grant(self.connection.grants)
+        self.connection.watch_for_stalls()
 
     def soon(self, callback: Callable[[], None]) -> None:
         self._server.loop.call_soon(callback)
