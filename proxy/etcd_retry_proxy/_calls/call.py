@@ -161,6 +161,9 @@ class Call:
 
     def _send(self, attempt: Attempt) -> None:
         links = self._context.members.links_of(attempt.member)
+        story, endpoint = self.delivery.story, attempt.member.endpoint
+        if endpoint not in story.endpoints:
+            story.endpoints += (endpoint,)
         metadata = links.metadata_for(self.delivery.caller, needs_leader=attempt.needs_leader)
         if not attempt.is_check:
             self._send_request(attempt, links, metadata)

@@ -5,11 +5,13 @@ import traceback
 from random import Random
 from typing import Final
 
+from etcd_retry_proxy._calls.meter import Meter
 from etcd_retry_proxy._calls.open_calls import OpenCalls
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.records import Emit, Problem
 from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget
 from etcd_retry_proxy._core.retry.delivery import World
+from etcd_retry_proxy._core.retry.fallbacks import Fallbacks
 from etcd_retry_proxy._core.retry.outcomes import BUG
 from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.members import Members
@@ -20,14 +22,16 @@ _BETWEEN_PROBES_SECONDS: Final = 2.0
 
 class Context:
     __slots__ = (
-        *("calls", "emit", "loop", "members", "now", "random"),
-        *("request_bytes", "settings", "unanswered", "world"),
+        *("calls", "emit", "loop", "members", "meter", "now", "random"),
+        *("fallbacks", "request_bytes", "settings", "unanswered", "world"),
     )
 
     def __init__(self, settings: Settings, members: Members, emit: Emit, random: Random) -> None:
         self.settings = settings
         self.members = members
         self.emit = emit
+        self.meter = Meter(emit)
+        self.fallbacks = Fallbacks()
         self.random = random
         self.loop = asyncio.get_running_loop()
         self.now = self.loop.time

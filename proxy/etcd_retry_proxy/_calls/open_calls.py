@@ -1,6 +1,7 @@
 """Tells open calls of what happens around them, so that none needs a timer or a subscription of its own."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Final, Protocol
 
 from etcd_retry_proxy._core.retry.methods import Route
@@ -38,6 +39,9 @@ class OpenCalls:
 
     def __len__(self) -> int:
         return len(self._calls)
+
+    def oldest_first(self) -> Iterable[OpenCall]:
+        return self._calls
 
     def add(self, call: OpenCall) -> None:
         self._calls[call] = None

@@ -14,11 +14,12 @@ _TIMEOUT_SECONDS: Final = 5
 _POLL_SECONDS: Final = 0.2
 
 
-def fetch_status(address: Address) -> dict[str, Any]:
+def fetch_status(address: Address, *, history: bool = False) -> dict[str, Any]:
     """Raises OSError, with a message for the user."""
+    query = "?history" if history else ""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(f"{address}/status", timeout=_TIMEOUT_SECONDS) as response:
+        with direct.open(f"{address}/status{query}", timeout=_TIMEOUT_SECONDS) as response:
             status = json.load(response)
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", error)

@@ -12,6 +12,7 @@ import click
 
 from etcd_retry_proxy._check.running import fetch_status
 from etcd_retry_proxy._cli.params import BadSettings, printable
+from etcd_retry_proxy._client_names import peer_of
 from etcd_retry_proxy._config.parsing import parse_metrics_address
 from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN
 from etcd_retry_proxy._config.variables import PREFIX
@@ -19,7 +20,6 @@ from etcd_retry_proxy._control.protocol import (
     ROOT,
     ControlError,
     encode,
-    peer_of,
     socket_name,
     uid_of_outsiders,
 )
@@ -49,9 +49,9 @@ finds_the_proxy: Final = click.option(
 """Gives a command the parameter `address`."""
 
 
-def status_of(address: Address) -> dict[str, Any]:
+def status_of(address: Address, *, history: bool = False) -> dict[str, Any]:
     try:
-        return fetch_status(address)
+        return fetch_status(address, history=history)
     except OSError as error:
         raise click.ClickException(printable(str(error))) from None
 

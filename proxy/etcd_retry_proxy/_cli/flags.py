@@ -94,7 +94,8 @@ FLAGS: Final = (
     _flag("tls-server-name", "The name that etcd's certificates hold, if not their hosts'.", metavar="NAME"),
     _word("transport", "The HTTP/2 implementation."),
     _word("log-format", "The format of the log on stderr."),
-    _word("log-level", "The least that is logged."),
+    _word("log-level", "The least that is logged. debug adds a line for each call."),
+    _flag("slow-call", "Log a call that takes longer than this; 0 is never.", type=DURATION),
 )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from etcd_retry_proxy._cli.control import finds_the_proxy, status_of
 from etcd_retry_proxy._cli.params import OneLineErrors, printable
+from etcd_retry_proxy._cli.status_history import age, details, headline, when
 from etcd_retry_proxy._core.address import Address
 
 _STATE = ("ENDPOINT", "STATE", "FOR", "SERVES")
@@ -22,14 +24,17 @@ _WIDE_COLUMNS = 160
 @click.command("status", cls=OneLineErrors)
 @finds_the_proxy
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-def command(address: Address, as_json: bool) -> None:
+@click.option("--history", is_flag=True, help="Print every incident that the proxy remembers, in full.")
+def command(address: Address, as_json: bool, history: bool) -> None:
     """Print a running proxy's view of etcd.
 
     Exits with 1 if the proxy cannot be reached or is not ready.
     """
-    status = status_of(address)
+    status = status_of(address, history=history)
     if as_json:
         click.echo(json.dumps(status, indent=2))
+    elif history:
+        _print_history(status)
     else:
         _print(status)
     if not status["ready"]:
@@ -57,6 +62,18 @@ def _print(status: dict[str, Any]) -> None:
         click.echo(printable(note))
 
 
+def _print_history(status: dict[str, Any]) -> None:
+    if "incidents" not in status:
+        raise click.ClickException("this proxy keeps no history; it needs version 0.2.0 or later")
+    console = Console()
+    click.echo(f"The proxy started at {when(status['started'])}. Incidents: {len(status['incidents'])}.")
+    for incident in status["incidents"]:
+        click.echo(headline(incident))
+        for line in details(incident):
+            width = console.width if console.is_terminal else 10_000
+            click.echo(textwrap.fill(line, width, initial_indent="  ", subsequent_indent="    "))
+
+
 def _table(rows: list[dict[str, str]], *columns: str) -> Table:
     table = Table(box=None, pad_edge=False)
     for column in columns:
@@ -70,15 +87,15 @@ def _cells(endpoint: dict[str, Any], leader_is_slow: bool) -> dict[str, str]:
     def figure(name: str, template: str, scale: float = 1) -> str:
         return "" if endpoint.get(name) is None else template.format(endpoint[name] * scale)
 
-    details = [f"alarm {alarm}" for alarm in endpoint.get("alarms", ())]
+    notes = [f"alarm {alarm}" for alarm in endpoint.get("alarms", ())]
     if endpoint["detail"]:
-        details.append(endpoint["detail"])
+        notes.append(endpoint["detail"])
     if endpoint["is_leader"]:
-        details.append("slow leader" if leader_is_slow else "leader")
+        notes.append("slow leader" if leader_is_slow else "leader")
     return {
         "ENDPOINT": endpoint["endpoint"],
         "STATE": endpoint["state"],
-        "FOR": _age(endpoint.get("state_seconds")),
+        "FOR": age(endpoint.get("state_seconds")),
         "SERVES": ",".join(endpoint.get("serves", ())),
         "MEMBER": endpoint["member_id"],
         "VERSION": endpoint["version"],
@@ -87,17 +104,8 @@ def _cells(endpoint: dict[str, Any], leader_is_slow: bool) -> dict[str, str]:
         "ERRORS": figure("errors", "{}"),
         "LAG": figure("raft_lag", "{}"),
         "QUOTA": figure("quota_used_ratio", "{:.0%}"),
-        "DETAIL": "; ".join(details),
+        "DETAIL": "; ".join(notes),
     }
-
-
-def _age(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    for unit, length in (("d", 86_400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f}{unit}"
-    return f"{seconds:.0f}s"
 
 
 def _notes(status: dict[str, Any]) -> Iterator[str]:
@@ -105,6 +113,10 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
         yield f"reason: {status['reason']}"
     if status.get("shedding"):
         yield "warning: the proxy is shedding load; calls have been refused for some seconds on end"
+    if status.get("receipts_off"):
+        yield f"warning: --exactly-once is not in effect; {status['receipts_off']}"
+    if fallbacks := status.get("receipt_fallbacks"):
+        yield "writes without a receipt: " + ", ".join(f"{count} {why}" for why, count in fallbacks.items())
     for certificate in status.get("certificates", ()):
         flag, expires = "--" + certificate["role"].replace("_", "-"), certificate["expires"]
         if certificate["rejected"]:
@@ -112,6 +124,9 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
         yield f"certificate: {flag} expires {expires}"
     yield from (f"warning: {warning}" for warning in status.get("warnings", ()))
     yield from (f"advice: {advice}" for advice in status.get("advice", ()))
+    if incidents := status.get("incidents"):
+        yield f"incidents (the last {len(incidents)} of {status['incidents_kept']}; --history gives details):"
+        yield from (f"  {headline(incident)}" for incident in incidents)
     if settings := status.get("settings"):
         flags = (f"--{name}" if value == "true" else f"--{name}={value}" for name, value in settings.items())
         yield f"settings: {shlex.join(flags)}"

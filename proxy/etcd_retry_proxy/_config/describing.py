@@ -7,7 +7,7 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._config.units import format_duration, format_size
 
 _NOT_FLAGS: Final = ("password", "warnings")
-_DURATIONS: Final = ("retry_window", "join_window", "drain_timeout")
+_DURATIONS: Final = ("retry_window", "join_window", "drain_timeout", "slow_call")
 
 
 def describe(settings: Settings) -> dict[str, str]:

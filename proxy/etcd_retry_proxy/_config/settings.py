@@ -64,6 +64,7 @@ class Settings:
 
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    slow_call: float = 1
 
     warnings: tuple[str, ...] = ()
     """Likely mistakes in the environment, which do not stop the proxy."""

@@ -9,13 +9,10 @@ number of `{"result": ...}`, and then `{"done": true}` or `{"error": TEXT}`.
 """
 
 import json
-import socket
-import struct
 from pathlib import Path
 from typing import Any, Final
 
 ROOT: Final = 0
-_CREDENTIALS: Final = struct.Struct("iII")
 _ALL_USERS_MAPPED: Final = ["0", "0", "4294967295"]
 _USUAL_OVERFLOW_UID: Final = 65534
 
@@ -31,13 +28,6 @@ def socket_name(metrics_port: int, socket_id: str) -> str:
 
 def encode(**message: Any) -> bytes:
     return json.dumps(message).encode() + b"\n"
-
-
-def peer_of(connection: socket.socket) -> tuple[int, int]:
-    """The process and user IDs at the other end. The first is 0 for a process in another container."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, uid, _ = _CREDENTIALS.unpack(credentials)
-    return pid, uid
 
 
 def uid_of_outsiders() -> int | None:

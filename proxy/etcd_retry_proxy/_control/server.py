@@ -11,11 +11,11 @@ import traceback
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Final
 
+from etcd_retry_proxy._client_names import peer_of
 from etcd_retry_proxy._control.protocol import (
     ROOT,
     ControlError,
     encode,
-    peer_of,
     socket_name,
     uid_of_outsiders,
 )

@@ -1,7 +1,8 @@
 """What the proxy decided, as records that feed both logs and metrics. None holds a key, value or token."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from etcd_retry_proxy._core.cluster.member import State
@@ -24,6 +25,15 @@ class CallEnded:
     held_seconds: float = 0
     trouble: str = ""
     """Why it was first retried or held, if it was."""
+    client: str = ""
+    request_bytes: int = 0
+    reply_bytes: int = 0
+    queued_seconds: float = math.inf
+    """How long it waited for the proxy to start it. Infinite if that never happened."""
+    relay_seconds: float = 0
+    """How long a reply in parts took to pass, which the client's pace decides as much as etcd's."""
+    endpoints: tuple[str, ...] = ()
+    """Those that it was sent to, each once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,3 +195,10 @@ class Levels:
     members: tuple[MemberLevels, ...] = ()
     shedding: bool = False
     """Calls have been refused as overload for some seconds on end."""
+    receipts_off: str = ""
+    """Why `--exactly-once` is not in effect, with the remedy. Empty if it is, or is not set."""
+    longest_wait_seconds: float = 0
+    """The age of the oldest call that a client still waits for."""
+    open_connections: int | None = None
+    bytes_by_method: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """From clients, and to them."""

@@ -63,6 +63,8 @@ class Caller:
     """On the event loop's clock."""
     trusted: bool = True
     """May act as the proxy's client certificate when it has no token."""
+    client: str = ""
+    """Its process, address or certificate's name, for logs and `top`. It grants nothing."""
     has_left: bool = False
     """Nothing more may be sent for it, but the proxy still wants the outcome of what has been sent."""
 

@@ -59,6 +59,11 @@ class SlotKeeper:
     def __len__(self) -> int:
         return len(self._slots)
 
+    @property
+    def obstacle(self) -> Skip | None:
+        """Why no slot can be created."""
+        return self._slots.obstacle
+
     def borrow(self) -> Slot | Skip | None:
         """A slot, or why there will be none. None means that one is worth waiting for."""
         slots = self._slots

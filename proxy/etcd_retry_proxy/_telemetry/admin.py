@@ -31,14 +31,14 @@ class AdminRoutes:
         if path == "/metrics":
             metrics: Iterable[bytes] = self._metrics(environ, start_response)
             return metrics
-        status, body = self._answer(path)
+        status, body = self._answer(path, environ.get("QUERY_STRING", ""))
         content_type = (
             "application/json" if (path, status) == ("/status", _OK) else "text/plain; charset=utf-8"
         )
         start_response(status, [("Content-Type", content_type), ("X-Content-Type-Options", "nosniff")])
         return [f"{body}\n".encode()]
 
-    def _answer(self, path: str) -> tuple[str, str]:
+    def _answer(self, path: str, query: str) -> tuple[str, str]:
         levels, summary = self._snapshot.levels, self._snapshot.summary
         if path not in ("/livez", "/readyz", "/status"):
             return "404 Not Found", "try /metrics, /livez, /readyz or /status"
@@ -50,5 +50,5 @@ class AdminRoutes:
             return _UNAVAILABLE, "starting"
         if path == "/readyz":
             return (_UNAVAILABLE, levels.not_ready) if levels.not_ready else (_OK, "ok")
-        page = status_page(self._settings, summary, levels, self._snapshot)
+        page = status_page(self._settings, summary, levels, self._snapshot, history=query == "history")
         return _OK, json.dumps(page, indent=2)

@@ -38,7 +38,7 @@ CALL_BUCKETS: Final = (
 )
 _OVERHEAD_BUCKETS: Final = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0)
 # As go-grpc-prometheus spells them, so that they join with kube-apiserver's own.
-_CODE_NAMES: Final = {code: code.name.title().replace("_", "") for code in Code} | {
+CODE_NAMES: Final = {code: code.name.title().replace("_", "") for code in Code} | {
     Code.OK: "OK",
     Code.CANCELLED: "Canceled",
 }
@@ -104,7 +104,7 @@ class CallCounts(Collector):
         for name, method in self._methods.copy().items():
             for code, count in {**method.failed, Code.OK: method.succeeded}.items():
                 if count:
-                    calls.add_metric([name, _CODE_NAMES[code]], count)
+                    calls.add_metric([name, CODE_NAMES[code]], count)
             if any(method.duration.counts):
                 method.duration.add_to(duration, name)
         self._overhead.add_to(overhead)

@@ -1,22 +1,19 @@
-"""What is logged: one line for each change of state, and a summary for each failover."""
+"""What is logged: one line for each change of state, and a summary for each incident."""
 
-import asyncio
-import time
-from collections import Counter
+from dataclasses import asdict
 from datetime import UTC, datetime
 from logging import DEBUG, INFO, WARNING
 from typing import Any, Final
 
 from etcd_retry_proxy._core import records as r
 from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.incidents import Incident, is_error
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._telemetry.logs import log
+from etcd_retry_proxy._telemetry.repeats import REPEAT_SECONDS, Repeats
 from etcd_retry_proxy._telemetry.snapshot import quota_used_ratio
 
-_REPEAT_SECONDS: Final = 5.0
 _PROBLEM_REPEAT_SECONDS: Final = 86_400.0
-_SUMMARY_DELAY_SECONDS: Final = 2.0
-_MAX_REMEMBERED: Final = 1000
 _QUOTA_WARNING_RATIO: Final = 0.8
 
 
@@ -25,19 +22,13 @@ class EventLog:
         self._summary: r.ClusterSummary | None = None
         self._leader_id = ""
         self._shedding = False
-        self._last_logged: dict[object, float] = {}
-        self._suppressed: Counter[object] = Counter()
-        self._unwritable_since: float | None = None
-        self._unwritable_seconds = 0.0
-        self._tally: Counter[str] = Counter()
-        """What has happened since the last summary."""
+        self._ready = False
+        self._receipts_off = ""
+        self._repeats = Repeats()
 
     def troubled_call_ended(self, call: r.CallEnded) -> None:
-        failure = call.failure
-        if failure is None:
-            self._tally["absorbed"] += bool(call.trouble)
-        elif failure is not outcomes.CALLER_GAVE_UP and (reason := outcomes.reason_of(failure)) != "answer":
-            self._tally["errors"] += 1
+        if (failure := call.failure) is not None and is_error(call):
+            reason = outcomes.reason_of(failure)
             # The message is left out: one that we do not know could quote a key.
             self._limited(
                 WARNING, "call failed", method=call.method, reason=reason, origin=failure.origin.value
@@ -46,11 +37,9 @@ class EventLog:
     def record(self, record: r.Record) -> None:
         match record:
             case r.Retried():
-                self._tally["retries"] += 1
                 where: dict[str, Any] = {"endpoint": record.endpoint} if record.endpoint else {}
                 self._limited(INFO, "retrying", method=record.method, reason=record.reason, **where)
             case r.StreamResumed():
-                self._tally["streams_resumed"] += 1
                 self._limited(
                     INFO,
                     "stream resumed",
@@ -63,7 +52,6 @@ class EventLog:
             case r.Shed():
                 self._limited(WARNING, "hold queue is full; refusing calls", limit=record.limit)
             case r.Overloaded():
-                self._tally["errors"] += record.calls
                 self._limited(WARNING, "calls come faster than the proxy can work; refusing some")
             case r.BudgetExhausted():
                 self._limited(WARNING, "retry budget is exhausted", method=record.method)
@@ -95,6 +83,18 @@ class EventLog:
                 self._limited(WARNING, record.what, _PROBLEM_REPEAT_SECONDS, detail=record.detail)
 
     def levels(self, levels: r.Levels) -> None:
+        if self._ready and levels.not_ready:
+            self._ready = False
+            log.warning("not ready", reason=levels.not_ready)
+        elif not (self._ready or levels.not_ready):
+            self._ready = True
+            log.info("ready")
+        if levels.receipts_off != self._receipts_off:
+            self._receipts_off = levels.receipts_off
+            if levels.receipts_off:
+                log.warning("exactly-once is not in effect", reason=levels.receipts_off)
+            else:
+                log.info("exactly-once is in effect again")
         if levels.shedding and not self._shedding:
             log.warning("shedding load; calls have been refused for some seconds on end")
         elif self._shedding and not levels.shedding:
@@ -110,18 +110,24 @@ class EventLog:
                     used=f"{ratio:.0%}",
                 )
 
-    def _limited(self, level: int, event: str, every: float = _REPEAT_SECONDS, **fields: Any) -> None:
-        key, now = (event, *fields.values()), time.monotonic()
-        if key in self._last_logged and now - self._last_logged[key] < every:
-            self._suppressed[key] += 1
-            return
-        if len(self._last_logged) >= _MAX_REMEMBERED:
-            self._last_logged.clear()
-            self._suppressed.clear()
-        self._last_logged[key] = now
-        if suppressed := self._suppressed.pop(key, 0):
-            fields["suppressed"] = suppressed
-        log.at(level, event, **fields)
+    def incident_ended(self, incident: Incident) -> None:
+        effects = asdict(incident.effects)
+        effects["longest_wait_seconds"] = round(incident.effects.longest_wait_seconds, 3)
+        if incident.leaders is not None:
+            old_leader_id, leader_id = incident.leaders
+            log.info("failover summary", old_leader_id=old_leader_id, leader_id=leader_id, **effects)
+        log.info(
+            "incident",
+            kind=incident.kind.value,
+            began=datetime.fromtimestamp(incident.time, UTC).isoformat(timespec="seconds"),
+            seconds=round(incident.troubled_at - incident.began_at, 3),
+            **effects,
+            events="; ".join(f"{event.kind}: {event.detail}" for event in incident.events),
+        )
+
+    def _limited(self, level: int, event: str, every: float = REPEAT_SECONDS, **fields: Any) -> None:
+        if (suppressed := self._repeats.let_pass((event, *fields.values()), every)) is not None:
+            log.at(level, event, **fields, **suppressed)
 
     def _summary_changed(self, summary: r.ClusterSummary) -> None:
         before, self._summary = self._summary, summary
@@ -140,18 +146,8 @@ class EventLog:
         for advice in summary.advice:
             if before is None or advice not in before.advice:
                 self._limited(WARNING, "advice", 60, advice=advice)
-
-        now = time.monotonic()
-        if not summary.writable and self._unwritable_since is None:
-            self._unwritable_since = now
-        elif summary.writable and self._unwritable_since is not None:
-            self._unwritable_seconds, self._unwritable_since = now - self._unwritable_since, None
         if summary.leader_id not in ("", self._leader_id):
             log.info("leader changed" if self._leader_id else "leader found", leader_id=summary.leader_id)
-            if self._leader_id:
-                # The calls that the failover touched end a little after it.
-                loop = asyncio.get_running_loop()
-                loop.call_later(_SUMMARY_DELAY_SECONDS, self._summarise, self._leader_id, summary.leader_id)
             self._leader_id = summary.leader_id
 
     def _endpoint_changed(self, before: r.EndpointSummary | None, now: r.EndpointSummary) -> None:
@@ -168,14 +164,3 @@ class EventLog:
                 self._limited(level, "endpoint state", 60, **fields)
         elif now.state is not State.PROBING:
             log.at(level, "endpoint state", **fields)
-
-    def _summarise(self, old_leader_id: str, leader_id: str) -> None:
-        log.info(
-            "failover summary",
-            old_leader_id=old_leader_id,
-            leader_id=leader_id,
-            writes_held_seconds=round(self._unwritable_seconds, 3),
-            **{name: self._tally[name] for name in ("retries", "absorbed", "errors", "streams_resumed")},
-        )
-        self._tally.clear()
-        self._unwritable_seconds = 0

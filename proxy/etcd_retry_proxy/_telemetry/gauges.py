@@ -77,9 +77,18 @@ def _proxy(levels: Levels, summary: ClusterSummary, tasks: int) -> Iterator[Metr
         ("held_bytes_limit", "--max-held-bytes.", levels.held_bytes_limit),
         ("retry_budget_tokens", "Retries that the budget allows now.", levels.retry_budget_tokens),
         ("receipt_slots", "Receipt keys that this process holds in etcd.", levels.receipt_slots),
+        ("receipts_off", "1 while --exactly-once is set but not in effect.", bool(levels.receipts_off)),
         ("tasks", "Tasks on the event loop.", tasks),
     ):
         yield GaugeMetricFamily(PREFIX + name, text, value=value)
+    yield _gauge("open_connections", "Clients' open connections.", "", [((), levels.open_connections)])
+    for place, (name, text) in enumerate((("request", "from"), ("reply", "to"))):
+        family = CounterMetricFamily(
+            f"{PREFIX}{name}_bytes", f"Bytes of the messages {text} clients.", labels=["method"]
+        )
+        for method, counts in levels.bytes_by_method.items():
+            family.add_metric([method], counts[place])
+        yield family
     streams = {"Watch/Watch": 0, "Lease/LeaseKeepAlive": 0} | levels.open_streams
     yield _gauge(
         "open_streams",

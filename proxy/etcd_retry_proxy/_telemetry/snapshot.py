@@ -4,16 +4,19 @@ import asyncio
 import concurrent.futures
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
+from etcd_retry_proxy._core.incidents import Incident
 from etcd_retry_proxy._core.records import (
     CertificateLoaded,
     CertificateRejected,
     ClusterSummary,
     Levels,
     MemberLevels,
+    ReceiptSkipped,
     Record,
 )
 
@@ -37,7 +40,12 @@ def quota_used_ratio(member: MemberLevels) -> float | None:
 
 
 class Snapshot:
-    def __init__(self) -> None:
+    def __init__(self, history: Callable[[], tuple[Incident, ...]]) -> None:
+        self.started = time.time()
+        self.incidents: tuple[Incident, ...] = ()
+        self.fallbacks: Counter[str] = Counter()
+        """Writes that were sent without a receipt, by reason."""
+        self._history = history
         self.summary: ClusterSummary | None = None
         self.levels: Levels | None = None
         self.certificates: dict[str, Certificate] = {}
@@ -54,6 +62,8 @@ class Snapshot:
         match record:
             case ClusterSummary():
                 self.summary = record
+            case ReceiptSkipped(reason):
+                self.fallbacks[reason] += 1
             case CertificateLoaded(role, expires_at):
                 self.certificates[role] = Certificate(expires_at)
             case CertificateRejected(role, error):
@@ -76,6 +86,7 @@ class Snapshot:
 
         def sample() -> None:
             self.levels, self.tasks = levels(), len(asyncio.all_tasks(loop))
+            self.incidents = self._history()
             done.set_result(None)
 
         with contextlib.suppress(TimeoutError, RuntimeError):

@@ -1,14 +1,18 @@
 """The one object through which `serve` reports."""
 
 import contextlib
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address, parse_endpoint
+from etcd_retry_proxy._core.incidents import WAIT_BY_DESIGN, Incidents
 from etcd_retry_proxy._core.records import CallEnded, Levels, Record
 from etcd_retry_proxy._telemetry.admin import AdminRoutes
 from etcd_retry_proxy._telemetry.build import COMPILED
+from etcd_retry_proxy._telemetry.call_log import CallLog
 from etcd_retry_proxy._telemetry.events import EventLog
 from etcd_retry_proxy._telemetry.http_server import serve_http
 from etcd_retry_proxy._telemetry.logs import log
@@ -22,10 +26,16 @@ class Telemetry:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._snapshot = Snapshot()
+        self._incidents = Incidents(time.time)
+        self._snapshot = Snapshot(self._incidents.history)
+        self._call_log = CallLog()
         self._events = EventLog()
         self._metrics = Metrics(self._snapshot)
         self._count = self._metrics.calls.count
+        self._logs_every_call = settings.log_level == "debug"
+        self._slow_seconds = settings.slow_call or math.inf
+        self._notable_seconds = -1.0
+        """A call that took no longer is neither logged nor the longest since the last beat."""
         for warning in settings.warnings:
             log.warning("check the environment", detail=warning)
 
@@ -35,10 +45,25 @@ class Telemetry:
             if record.failure is not None or record.trouble or record.held_seconds:
                 self._metrics.troubled_call_ended(record)
                 self._events.troubled_call_ended(record)
+                self._incidents.record(record, time.monotonic())
+            if (record.seconds or 0.0) > self._notable_seconds:
+                self._notable_call_ended(record)
             return
         self._snapshot.record(record)
         self._metrics.record(record)
         self._events.record(record)
+        self._incidents.record(record, time.monotonic())
+
+    def _notable_call_ended(self, call: CallEnded) -> None:
+        if self._logs_every_call:
+            self._call_log.any_call(call)
+        if call.seconds is None or call.method in WAIT_BY_DESIGN:
+            return
+        self._incidents.waited(call.seconds - call.relay_seconds)
+        if call.seconds > self._slow_seconds:
+            self._call_log.slow_call(call)
+        if not self._logs_every_call:
+            self._notable_seconds = min(call.seconds - call.relay_seconds, self._slow_seconds)
 
     def endpoints(self) -> list[Address]:
         """The endpoints as last reported, which includes those that were discovered."""
@@ -66,6 +91,9 @@ class Telemetry:
 
         def on_beat(lag_seconds: float) -> None:
             self._metrics.loop_lag.observe(lag_seconds)
-            self._events.levels(levels())
+            self._events.levels(sample := levels())
+            self._notable_seconds = -1.0
+            if incident := self._incidents.tick(sample, time.monotonic()):
+                self._events.incident_ended(incident)
 
         await self._snapshot.beat(levels, on_beat)

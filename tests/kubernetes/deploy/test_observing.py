@@ -67,7 +67,7 @@ async def test_a_failover_shows_in_the_json_log_and_in_status(make_cluster, make
     [summary] = await eventually(lambda: logged("failover summary"))
     assert (int(summary["old_leader_id"], 16), int(summary["leader_id"], 16)) == (old.id, new.id)
     assert (summary["absorbed"], summary["errors"]) == (1, 0)
-    assert summary["writes_held_seconds"] > 0
+    assert summary["longest_wait_seconds"] > 0
     assert {"time", "level"} <= summary.keys()
     assert len(logged("leader changed")) == 1
     changes = [
