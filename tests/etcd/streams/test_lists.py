@@ -1,5 +1,6 @@
 """Long lists on etcd 3.7, while their member fails. `tests/simulation/test_lists.py` holds the timing."""
 
+import asyncio
 import contextlib
 import itertools
 
@@ -178,3 +179,23 @@ async def test_long_range_does_not_wait_for_a_frozen_member(cluster, make_proxy,
 
     assert broken.value.code() is grpc.StatusCode.UNAVAILABLE
     assert len((await client.get(PREFIX, prefix=True, limit=100)).kvs) == 100
+
+
+async def test_in_a_cluster_of_mixed_versions(make_cluster, make_proxy, connect):
+    cluster = await make_cluster(version="3.6")
+    first, old, third = cluster.members
+    for member in (first, third):
+        await member.restart(toolchain.path("etcd-3.7"))
+        await cluster.wait_healthy()
+    direct = await connect(old)
+    await fill(direct, 200)
+    before_old, before_new = await asyncio.gather(*(with_first(m, cluster, make_proxy) for m in (old, first)))
+
+    with pytest.raises(grpc.aio.AioRpcError) as refused:
+        await Reader(await connect(before_old)).begin(chunks=1)
+    assert refused.value.code() is grpc.StatusCode.UNIMPLEMENTED
+
+    reader = await Reader(await connect(before_new, options=SMALL_WINDOW)).begin(chunks=1)
+    await first.kill()
+    await reader.assert_equals_one_range(direct)
+    assert await resumes(before_new) >= 1

@@ -103,6 +103,8 @@ class Delivery:
         self._open: list[Attempt] = []
         self.attempt_seconds: float | None = None
         """Each attempt's own time limit, for a method on which etcd sets none."""
+        self.passed_over: tuple[int, ...] = ()
+        """The IDs of members that cannot do what the caller needs."""
         self.last_failure: Failure | None = None
         self._last_verdict: Verdict | None = None
         self._last: Attempt | None = None
@@ -248,6 +250,8 @@ class Delivery:
 
     def _target(self) -> Member | None:
         member = self._world.cluster.routes[self.plan.route]
+        if self.passed_over and member is not None and member.id in self.passed_over:
+            member = next((m for m in self._world.cluster.serving if m.id not in self.passed_over), None)
         if self._token_refused_by and member is not None and member.id in self._token_refused_by:
             return self._may_know_token() or member
         return member

@@ -271,6 +271,7 @@ class Listing:
         delivery = Delivery(
             self._world, methods.RANGE, plan, read, self._caller, self._waiting_since, self._story
         )
+        delivery.passed_over = self._too_old
         return Read(delivery)
 
     def _open(self, member: Member, header: pb.Header | None, now: float) -> list[Step]:
