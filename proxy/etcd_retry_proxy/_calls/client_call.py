@@ -21,7 +21,10 @@ class Work(Protocol):
 
 
 class ClientCall(Asker):
-    __slots__ = ("arrived_at", "caller", "context", "method", "request", "responder", "size", "story", "work")
+    __slots__ = (
+        *("_is_part", "arrived_at", "caller", "context", "method"),
+        *("request", "responder", "size", "story", "work"),
+    )
 
     def __init__(
         self, context: Context, method: Method, caller: Caller, request: bytes, responder: Responder
@@ -35,11 +38,16 @@ class ClientCall(Asker):
         """None once the call has ended."""
         self.arrived_at = context.now()
         self.story = CallEnded(method.name, None, None)
+        self._is_part = False
         self.work: Work | None = None
         """What is being done for it now."""
         self.size = len(request)
         context.request_bytes += self.size
         context.unanswered += not method.plan.blocks
+
+    def become_part_of(self, story: CallEnded) -> None:
+        """It is a step of a Lock or the like. What it goes through is told in that call's record."""
+        self.story, self._is_part = story, True
 
     def take_request(self) -> bytes:
         request, self.request = self.request, b""
@@ -102,8 +110,9 @@ class ClientCall(Asker):
         self.responder = self.work = None
         context.request_bytes -= self.size
         context.unanswered -= not self.method.plan.blocks
-        story.failure, story.seconds = failure, context.now() - self.arrived_at
-        context.emit(story)
+        if not self._is_part:
+            story.failure, story.seconds = failure, context.now() - self.arrived_at
+            context.emit(story)
 
 
 class StatusCall(ClientCall):

@@ -14,6 +14,7 @@ from etcd_retry_proxy._calls.exactly_once import write_once
 from etcd_retry_proxy._calls.intake import Intake
 from etcd_retry_proxy._calls.joins import change_members
 from etcd_retry_proxy._calls.lists import StreamedList
+from etcd_retry_proxy._calls.locks import UNARY_RECIPES, Locks
 from etcd_retry_proxy._calls.passthrough import ServerStream, UnknownMethod
 from etcd_retry_proxy._calls.streams import Streams
 from etcd_retry_proxy._config.settings import Settings
@@ -46,6 +47,7 @@ class Proxy:
         self._discovery = Discovery(members, dial, saved)
         self._slots = SlotKeeper(members, self._own_call, rng) if settings.exactly_once else None
         self._streams = Streams(context)
+        self._locks = Locks(context, self._streams, self._start)
         self._intake = Intake(context, self._start)
         self._drivers = self._special_drivers()
         self._open_streams: Counter[str] = Counter()
@@ -62,17 +64,14 @@ class Proxy:
             await self._context.members.close()
 
     async def drain(self) -> None:
-        """Return when no call is in flight but streams and waiting locks, which have no end to wait for.
-
-        A lock that waits on a frozen member is the exception: that member would see our cancellation late,
-        and then delete a key that the client may since have won the lock with.
-        """
+        """Return when no call is in flight but streams and waiting locks, which have no end to wait for."""
         self._draining = True
         context = self._context
-        while context.unanswered or context.calls.any_blocks_on_unfit_member:  # noqa: ASYNC110 - an event would cost every call something.
+        while context.unanswered:  # noqa: ASYNC110 - an event would cost every call something.
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def remove_slots(self) -> None:
+        await self._locks.close()
         if self._slots is not None:
             await self._slots.close()
 
@@ -138,6 +137,7 @@ class Proxy:
             ),
             methods.DEFRAGMENT: lambda call, _: call.answer(outcomes.ADDRESS_A_MEMBER),
             **dict.fromkeys(membership.CHANGES, lambda call, _: change_members(call, turn)),
+            **dict.fromkeys(UNARY_RECIPES, self._locks.call),
         }
         if self._slots is not None:
             drivers |= dict.fromkeys(receipts.COVERED, partial(write_once, self._slots))
@@ -161,6 +161,8 @@ class Proxy:
             return watch
         if method is methods.RANGE_STREAM:
             return StreamedList(context, caller, client, story, on_end)
+        if method is methods.OBSERVE:
+            return self._locks.observe(caller, client, story, on_end)
         if method.shape is Shape.SERVER_STREAM:
             return ServerStream(context, method, caller, client, story, on_end)
         unknown = UnknownMethod(context, method, caller, client, story, on_end)

@@ -8,7 +8,6 @@ import pytest
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import get_op
 from tests.support.etcd import encode
 
@@ -77,14 +76,3 @@ async def test_a_range_stream_is_unimplemented_exactly_where_etcd_says_so(client
         with contextlib.suppress(grpc.aio.AioRpcError):
             assert [message async for message in call]
         assert await call.code() == expected
-
-
-async def test_an_observer_is_retried_but_never_spliced(rig, client, direct, prefix):
-    election = prefix + "election"
-    await direct.put(f"{election}/1", "first leader")
-    call = ("/v3electionpb.Election/Observe", encode(election))
-    trap = rig.relay.lose_reply(election.encode())
-    stream = await begin(client, *call)
-    assert pb.KeyValue.FromString(field(await stream.receive(), 2)).value == b"first leader"
-    assert trap.has_sprung
-    await assert_a_break_after_the_first_message_is_an_error(rig.relay, client, *call, election.encode())
