@@ -179,8 +179,7 @@ class _Stream:
     def _timer_fired(self) -> None:
         # A loop may round a timer down.
         due, self._timer, self._timer_at = self._timer_at, None, math.inf
-        has_leader = self._streams.context.has_leader
-        self._take(lambda now: self._life.timer_fired(max(now, due), has_leader=has_leader))
+        self._take(lambda now: self._life.timer_fired(max(now, due)))
 
     def _take(self, event: Callable[..., None], *details: object) -> None:
         try:

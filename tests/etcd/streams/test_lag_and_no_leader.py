@@ -90,3 +90,17 @@ async def test_a_pause_of_the_proxy_is_not_taken_for_a_missing_leader(rig, make_
     await asyncio.sleep(4.2)  # Over a second past the stream's next look for a leader.
     proxy.process.thaw()
     assert await stream.events_until((await client.put(prefix)).header.revision)
+
+
+async def test_while_no_member_answers_streams_that_asked_for_a_leader_wait(rig, make_proxy, connect, prefix):
+    client = await connect(await make_proxy(rig.relay, "--retry-window=200ms"))
+    lease = await client.grant(60)
+    watch, renewals = client.watch(metadata=HAS_LEADER), client.keepalive(metadata=HAS_LEADER)
+    await watch.create(prefix)
+    rig.relay.cut()
+    renewing = asyncio.create_task(renewals.renew(lease))
+    with pytest.raises(TimeoutError):
+        await watch.receive(timeout=1)
+    rig.relay.heal()
+    assert await renewing == 60
+    assert await watch.events_until((await client.put(prefix)).header.revision)

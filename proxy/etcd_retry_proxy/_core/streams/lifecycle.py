@@ -18,7 +18,7 @@ from typing import Final
 
 from google.protobuf.message import DecodeError
 
-from etcd_retry_proxy._core.cluster.member import Member, State
+from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Member, Probe, State
 from etcd_retry_proxy._core.metadata import HAS_LEADER, has_token
 from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.retry import outcomes
@@ -34,7 +34,7 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 _TICK_SECONDS: Final = 3.0
 _FIRST_IMPATIENT_SECONDS: Final = 0.01
 _PAUSE_SECONDS: Final = 1.0
-"""A tick this late means that the process was not running."""
+"""A timer this late means that the process was not running."""
 _DEADLINE_SLACK_SECONDS: Final = 0.05
 """Lets the caller's own timer fire first, so that it sees what a direct stream would show it."""
 _TOKEN_CHECK_SECONDS: Final = 2.0
@@ -125,7 +125,8 @@ class Lifecycle:
         self._epoch = world.cluster.epoch
         self._deadline = math.inf if caller.deadline is None else caller.deadline + _DEADLINE_SLACK_SECONDS
         self._window = (HAS_LEADER in caller.metadata and world.retry_window) or math.inf
-        """How long the stream may go without a leader."""
+        """How long members may say that they have no leader."""
+        self._leaderless_since = math.inf
 
         self._member: Member | None = None
         self._routed_to: Member | None = None
@@ -137,7 +138,6 @@ class Lifecycle:
         self._failed_on: tuple[Member | None, int] = (None, 0)
         """The route and the term at the latest failure. The pause holds only while both stay."""
         self._not_before = -math.inf
-        self._give_up_at = now + self._window
 
         self._unread: deque[tuple[bytes, int, StartLimit | None]] = deque()
         self._unread_bytes = 0
@@ -153,18 +153,17 @@ class Lifecycle:
         self._accepts_token: Member | None = None
         """The member that a search found. If it refuses too, that is the answer."""
 
-        self._awake_since = now
         self._tick_seconds = _TICK_SECONDS
         self.tick_at = now + _TICK_SECONDS
-        """While it is attached, only this can bring `wake_at` forward."""
+        """Of what a response changes, only this can bring `wake_at` forward."""
         self._attach(now)
 
     @property
     def wake_at(self) -> float:
         """When to call `timer_fired`."""
-        at = min(self.tick_at, self._deadline)
-        if self.phase is Phase.WAITING:
-            return min(at, self._give_up_at if self._not_before == -math.inf else self._not_before)
+        at = min(self.tick_at, self._deadline, self._leaderless_since + self._window)
+        if self.phase is Phase.WAITING and self._not_before > -math.inf:
+            return min(at, self._not_before)
         return at
 
     @property
@@ -270,16 +269,30 @@ class Lifecycle:
         member, cluster = self._member, self._cluster
         if self.phase is Phase.ENDED:
             return
-        if cluster.epoch is not self._epoch:
+        self._leaderless_since = min(self._leaderless_since, now) if self._is_leaderless(now) else math.inf
+        if now >= self._leaderless_since + self._window:
+            self.end(outcomes.NO_MEMBER)
+        elif cluster.epoch is not self._epoch:
             self._epoch = cluster.epoch
-            self._wait("restore", now)
+            self._wait("restore")
             self.state.history_changed(cluster.epoch)
         elif member is not None and (reason := self._reason_to_leave(member)):
-            self._wait(reason, now)
+            self._wait(reason)
         elif member is not None and member.state is State.SLOW:
             self._leave_slow_member(now)
         if self.phase is Phase.WAITING:
             self._attach(now)
+
+    def _is_leaderless(self, now: float) -> bool:
+        """Whether members say so. While none answers, a direct client waits too."""
+        return not self._cluster.serving and any(
+            (
+                member.state is State.NO_LEADER
+                or (member.state is State.STALLED and member.report.leader_id == 0)
+            )
+            and member.waited(Probe.STATUS, now) < STALL_SECONDS
+            for member in self._cluster.members
+        )
 
     def _reason_to_leave(self, member: Member) -> str:
         if member.ejected or member.state in _NOT_OUR_HISTORY:
@@ -298,26 +311,22 @@ class Lifecycle:
         if self._route is Route.LEADER or routed is None or routed.state is not State.SERVING:
             return
         if not self._has_token:
-            self._wait(State.SLOW, now)
+            self._wait(State.SLOW)
         elif self.phase is Phase.ATTACHED and now >= self._ask_to_leave_at:
             # A watch outlives its token where it is. Slow events are better than an ended stream.
             self.phase, self._ask_to_leave_at = Phase.LEAVING, now + _ASK_TO_LEAVE_SECONDS
             self.actions.append(CheckToken(routed, _TOKEN_CHECK_SECONDS))
 
-    def timer_fired(self, now: float, *, has_leader: bool) -> None:
+    def timer_fired(self, now: float) -> None:
+        if now - self.wake_at > _PAUSE_SECONDS:
+            self._leaderless_since = math.inf  # No probe could have found a leader meanwhile.
         if now >= self._deadline:
             self.end(outcomes.DEADLINE_PASSED)
         elif now >= self.tick_at:
-            self._tick(now, has_leader=has_leader)
+            self._tick(now)
         self.cluster_changed(now)
 
-    def _tick(self, now: float, *, has_leader: bool) -> None:
-        if now - self.tick_at > _PAUSE_SECONDS:
-            # No probe could have found a leader meanwhile.
-            self._awake_since, self._give_up_at = now, now + self._window
-        if now - self._awake_since >= self._window and not has_leader:
-            self.end(outcomes.NO_MEMBER)
-            return
+    def _tick(self, now: float) -> None:
         if self.phase is Phase.ATTACHED:
             self._failures = 0
         self.state.tick(self._cluster.revision)
@@ -330,7 +339,7 @@ class Lifecycle:
     # Attaching and leaving
 
     def _attach(self, now: float) -> None:
-        """From WAITING: attach if the pause is over and a member is usable, or else give up in time."""
+        """From WAITING: attach if the pause is over and a member is usable."""
         if now >= self._not_before or self._failed_on != (
             self._cluster.routes[self._route],
             self._cluster.term,
@@ -345,10 +354,7 @@ class Lifecycle:
                 self.state.attach(member.report.version, member.report.cluster_id)
                 if self.state.impatient:
                     self._tick_in(_FIRST_IMPATIENT_SECONDS, now)
-        if self.phase is Phase.WAITING and now >= self._give_up_at:
-            self.end(outcomes.NO_MEMBER)
-        else:
-            self.go_on(now)
+        self.go_on(now)
 
     def _detach(self, reason: str) -> None:
         """Leave the upstream stream at once, even while the client is not reading."""
@@ -360,17 +366,17 @@ class Lifecycle:
         self._member = self._search = None
         self._awaits_read = False
 
-    def _wait(self, reason: str, now: float) -> None:
+    def _wait(self, reason: str) -> None:
         if self.phase is not Phase.WAITING:
             self._detach(reason)
-            self.phase, self._give_up_at = Phase.WAITING, now + self._window
+            self.phase = Phase.WAITING
 
     def _move(self, reason: str, now: float) -> None:
-        self._wait(reason, now)
+        self._wait(reason)
         self._attach(now)
 
     def _back_off(self, reason: str, report: Action | None, now: float) -> None:
-        self._wait(reason, now)
+        self._wait(reason)
         self._failures += 1
         self._failed_on = (self._cluster.routes[self._route], self._cluster.term)
         self._not_before = now + pause_after(self._failures, self._chance())
