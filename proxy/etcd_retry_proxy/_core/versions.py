@@ -16,6 +16,9 @@ CHECKS_PUT_IN_TXN: Final = ((3, 4, 44), (3, 5, 30), (3, 6, 11))
 """A Put inside a Txn gets the rights checks for `prev_kv` and its lease."""
 IGNORES_TOKEN_WITHOUT_AUTH: Final = ((3, 4, 28), (3, 5, 10))
 """With auth off, a call's token is not looked at (server/auth/store.go)."""
+FIRST_TO_HIDE_STATUS: Final = (3, 4, 42)
+"""With auth on, Status needs a login from this release, from 3.5.28 and from 3.6.0 (v3rpc/maintenance.go).
+So a member that hides its version has the fixes to watches above."""
 
 
 def parse_version(text: str) -> Version:

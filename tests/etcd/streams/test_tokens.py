@@ -8,7 +8,7 @@ from typing import NamedTuple
 import grpc
 import pytest
 
-from etcd_retry_proxy._core.versions import has, parse_version
+from etcd_retry_proxy._core.versions import SOUND_PROGRESS, has, parse_version
 from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.proxy import Proxy
@@ -294,3 +294,20 @@ async def test_a_renewal_with_no_login_or_a_bad_token_gets_etcds_own_answer(simp
     lease = await (await logged_in(simple, connect))[1].grant(60)
     for metadata in ((), [("token", "unknown.1")]):
         assert await outcome(simple.proxy, metadata) == await outcome(simple.leader, metadata)
+
+
+async def test_a_quiet_watch_survives_compaction_though_auth_hides_the_version(simple, make_proxy, connect):
+    client, direct = await connect(await make_proxy(simple.relay)), await connect(simple.leader)
+    await client.login("root", PASSWORD)
+    direct.metadata = client.metadata
+    sound = has(parse_version((await direct.status()).version), SOUND_PROGRESS)
+    stream = client.watch()
+    await stream.create("/quiet")
+    for _ in range(3):
+        revision = (await client.put("/busy")).header.revision
+    await stream.request_progress()
+    assert (await stream.receive()).header.revision >= revision
+    await direct.compact(revision)
+    simple.relay.reset()
+    await direct.put("/quiet")
+    assert (await stream.receive()).canceled != sound

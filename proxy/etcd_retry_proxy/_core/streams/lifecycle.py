@@ -18,6 +18,7 @@ from typing import Final
 
 from google.protobuf.message import DecodeError
 
+from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Member, Probe, State
 from etcd_retry_proxy._core.metadata import HAS_LEADER, has_token
 from etcd_retry_proxy._core.order import StartLimit
@@ -351,7 +352,9 @@ class Lifecycle:
             if member := self._accepts_token or self._routed_to:
                 self.phase, self._member = Phase.ATTACHED, member
                 self.actions.append(Open(member, self._why_moved))
-                self.state.attach(member.report.version, member.report.cluster_id)
+                report = member.report
+                version = versions.FIRST_TO_HIDE_STATUS if report.leader_id is None else report.version
+                self.state.attach(version, report.cluster_id)
                 if self.state.impatient:
                     self._tick_in(_FIRST_IMPATIENT_SECONDS, now)
         self.go_on(now)
