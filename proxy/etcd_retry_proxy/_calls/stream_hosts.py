@@ -16,7 +16,7 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 
 class OneRead:
-    """A quorum read on a member's link for streams. `done` gets its reply, or its failure."""
+    """A read on a member's link for streams. `done` gets its reply, or its failure."""
 
     def __init__(
         self,
@@ -24,9 +24,10 @@ class OneRead:
         metadata: Metadata,
         deadline: float | None,
         done: Callable[[bytes, Failure | None], None],
+        request: bytes | None = None,
     ) -> None:
         self._done = done
-        self.cancel = links.streams.call(RANGE.path, metadata, deadline, QUORUM_READ, self).cancel
+        self.cancel = links.streams.call(RANGE.path, metadata, deadline, request or QUORUM_READ, self).cancel
 
     def on_reply(self, reply: bytes) -> None:
         self._done(reply, None)

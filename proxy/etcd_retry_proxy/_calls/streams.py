@@ -235,18 +235,18 @@ class _Stream:
 
     def _act(self, action: Action) -> None:
         match action:
-            case Open(member, why_moved):
-                self._open(member, why_moved)
+            case Open(member, why_moved, needs_leader):
+                self._open(member, why_moved, needs_leader)
             case Close():
                 self._close()
             case AwaitRead(arrival):
                 assert self._host is not None
                 if (revision := self._host.await_read(arrival, self.member_is_fresh)) is not None:
                     self._life.member_is_fresh(revision, self._now())
-            case CheckToken(member, seconds):
+            case CheckToken(member, seconds, request):
                 links = self._members.links_of(member)
-                metadata = links.metadata_for(self._caller, needs_leader=True)
-                self._check = OneRead(links, metadata, self._now() + seconds, self._token_checked)
+                metadata = links.metadata_for(self._caller, needs_leader=request is None)
+                self._check = OneRead(links, metadata, self._now() + seconds, self._token_checked, request)
             case ReportFailure(member, verdict):
                 self._members.attempt_failed(member, verdict)
             case ReportStale(member):
@@ -256,12 +256,12 @@ class _Stream:
                 self._send_to_client()
                 self._end(failure)
 
-    def _open(self, member: Member, why_moved: str) -> None:
+    def _open(self, member: Member, why_moved: str, needs_leader: bool) -> None:
         if why_moved:
             self._streams.context.emit(StreamResumed(self._method.name, why_moved, member.endpoint))
         self._host = self._streams.join(member)
         links = self._host.links
-        metadata = links.metadata_for(self._caller, needs_leader=True)
+        metadata = links.metadata_for(self._caller, needs_leader=needs_leader)
         # No deadline: the stream's own timer ends it, and a member should not be blamed for that.
         self._upstream = links.streams.stream(self._method.path, metadata, None, _Sink(self))
         if self._method is WATCH:

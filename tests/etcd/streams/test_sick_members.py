@@ -97,3 +97,23 @@ async def test_a_watch_from_now_starts_between_the_write_before_it_and_the_write
     assert (created.created, created.header.revision) == (True, before)
     last = (await direct.put(prefix)).header.revision
     assert [event.kv.mod_revision for event in await stream.events_until(last)] == [after, last]
+
+
+async def test_a_quiet_watch_outlasts_a_compaction_and_then_a_pause_of_its_member(
+    members, make_relay, make_proxy, connect, prefix
+):
+    paused, _, leader = members
+    relay = await make_relay([paused.url, leader.url])
+    stream, direct = (await connect(await make_proxy(relay))).watch(), await connect(leader)
+    await stream.create(f"{prefix}quiet")
+    for _ in range(3):
+        revision = (await direct.put(f"{prefix}busy")).header.revision
+    await direct.compact(revision)
+    asked = relay.count(f"{prefix}quiet".encode())
+    paused.freeze()
+    try:
+        await eventually(lambda: asked.hits)
+        await asyncio.sleep(0.3)  # etcd refuses a compacted revision within 100 ms.
+    finally:
+        paused.thaw()
+    assert await stream.events_until((await direct.put(f"{prefix}quiet")).header.revision)

@@ -311,3 +311,18 @@ async def test_a_quiet_watch_survives_compaction_though_auth_hides_the_version(s
     simple.relay.reset()
     await direct.put("/quiet")
     assert (await stream.receive()).canceled != sound
+
+
+async def test_a_watch_that_is_older_than_its_token_outlasts_a_pause_of_its_member(jwt, connect, prefix):
+    client, _ = await logged_in(jwt, connect)
+    stream = client.watch()
+    assert not (await stream.create(prefix)).canceled
+    await asyncio.sleep(EXPIRED_SECONDS)
+    asked = jwt.relay.count(prefix.encode())
+    jwt.follower.freeze()
+    try:
+        await eventually(lambda: asked.hits)
+    finally:
+        jwt.follower.thaw()
+    await jwt.admin.login("root", PASSWORD)
+    assert await stream.events_until((await jwt.admin.put(prefix)).header.revision)

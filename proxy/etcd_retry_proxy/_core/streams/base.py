@@ -86,6 +86,10 @@ class StreamState(ABC):
     def member_is_fresh(self, revision: int = 0) -> None:  # noqa: B027
         """A quorum read that began after the request arrived has shown the member at this revision."""
 
+    def trial_read(self) -> bytes:
+        """A Range request that fails on a member which would refuse the resume. Empty if none could."""
+        return b""
+
     def ask_again(self) -> None:  # noqa: B027
         """Send the refused request to the same member once more."""
 

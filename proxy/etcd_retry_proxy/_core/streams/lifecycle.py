@@ -3,7 +3,7 @@
     WAITING   has no member. It attaches as soon as one is usable.
     ATTACHED  has an upstream stream. A failure, an unfit member, a new leader or a restore makes it wait.
     REFUSED   is attached, and a create was refused for its token. The members are asked about the token.
-    LEAVING   is attached to a slow member, and asks a quick one whether it would accept the token.
+    LEAVING   is attached to a slow or ejected member, and asks the others whether they could resume it.
     SHUT_OUT  has had its whole stream refused for its token. The members are asked about the token.
     ENDED     follows any other: a cancel, a deadline, no leader, or an error that is etcd's answer.
 
@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Member, Probe, State
-from etcd_retry_proxy._core.metadata import HAS_LEADER, has_token
+from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.budget import backoff_seconds
@@ -29,7 +29,7 @@ from etcd_retry_proxy._core.retry.methods import Route, Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
 from etcd_retry_proxy._core.streams.base import ResumeRefused, StaleMember, StreamState, WrongCluster
-from etcd_retry_proxy._core.streams.tokens import TokenSearch, is_usable, knows_token
+from etcd_retry_proxy._core.streams.tokens import TokenSearch, is_usable
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _TICK_SECONDS: Final = 3.0
@@ -39,7 +39,11 @@ _PAUSE_SECONDS: Final = 1.0
 _DEADLINE_SLACK_SECONDS: Final = 0.05
 """Lets the caller's own timer fire first, so that it sees what a direct stream would show it."""
 _TOKEN_CHECK_SECONDS: Final = 2.0
-_ASK_TO_LEAVE_SECONDS: Final = 60.0
+_LEAVE_SLOW_SECONDS: Final = 60.0
+_LEAVE_EJECTED_SECONDS: Final = 1.0
+"""The pauses before a stream that no other member could resume asks again."""
+_STAY_SECONDS: Final = 30.0
+"""After this long an ejected member is not expected back, and an error is better than a silent watch."""
 _QUICK_FAILURES: Final = 5
 
 # Requests are read ahead so that those which arrive together can share a quorum read.
@@ -69,6 +73,8 @@ class Open:
     member: Member
     why_moved: str
     """Empty for the first one."""
+    needs_leader: bool
+    """A watch does without, or its member would end it in a long election, when it might not be resumable."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +91,12 @@ class AwaitRead:
 
 @dataclass(frozen=True, slots=True)
 class CheckToken:
-    """Make a quorum read with the caller's metadata, and call `token_checked`."""
+    """Make a read with the caller's metadata, and call `token_checked`."""
 
     member: Member
     seconds: float
+    request: bytes | None = None
+    """None for a quorum read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +120,12 @@ Action = Open | Close | AwaitRead | CheckToken | ReportFailure | ReportStale | E
 
 def pause_after(failures: int, chance: float) -> float:
     return backoff_seconds(failures, failover=failures < _QUICK_FAILURES, chance=chance)
+
+
+def _is_better(other: Member, member: Member) -> bool:
+    if member.ejected:
+        return is_usable(other)
+    return member.state is State.SLOW and other.state is State.SERVING
 
 
 class Lifecycle:
@@ -147,8 +161,9 @@ class Lifecycle:
         """That of the latest request that `state` has taken."""
         self._awaits_read = False
 
-        self._has_token = has_token(caller.metadata)
-        self._ask_to_leave_at = -math.inf
+        self._asked_to_leave_at = -math.inf
+        self._successors: deque[Member] = deque()
+        """While LEAVING: the member that is being asked, and those to ask after it."""
         self._search: TokenSearch | None = None
         self._if_shut_out = outcomes.REOPEN
         self._accepts_token: Member | None = None
@@ -279,8 +294,8 @@ class Lifecycle:
             self.state.history_changed(cluster.epoch)
         elif member is not None and (reason := self._reason_to_leave(member)):
             self._wait(reason)
-        elif member is not None and member.state is State.SLOW:
-            self._leave_slow_member(now)
+        elif member is not None and self._route is not Route.LEADER:
+            self._try_to_leave(member, now)
         if self.phase is Phase.WAITING:
             self._attach(now)
 
@@ -296,7 +311,9 @@ class Lifecycle:
         )
 
     def _reason_to_leave(self, member: Member) -> str:
-        if member.ejected or member.state in _NOT_OUR_HISTORY:
+        if member.state is State.DOWN or member.state in _NOT_OUR_HISTORY:
+            return member.state
+        if member.ejected and self._route is Route.LEADER:
             return member.state
         routed = self._cluster.routes[self._route]
         if routed is member:
@@ -306,17 +323,44 @@ class Lifecycle:
             return "leader_changed"
         return ""
 
-    def _leave_slow_member(self, now: float) -> None:
-        """A watch never moves back, so it does not flap with its member."""
+    def _try_to_leave(self, member: Member, now: float) -> None:
+        """Make before break: a watch outlives its token and a compaction only where it is.
+
+        It never moves back, so it does not flap with its member.
+        """
         routed = self._cluster.routes[self._route]
-        if self._route is Route.LEADER or routed is None or routed.state is not State.SERVING:
+        if routed is None or not _is_better(routed, member):
             return
-        if not self._has_token:
-            self._wait(State.SLOW)
-        elif self.phase is Phase.ATTACHED and now >= self._ask_to_leave_at:
-            # A watch outlives its token where it is. Slow events are better than an ended stream.
-            self.phase, self._ask_to_leave_at = Phase.LEAVING, now + _ASK_TO_LEAVE_SECONDS
-            self.actions.append(CheckToken(routed, _TOKEN_CHECK_SECONDS))
+        pause = _LEAVE_EJECTED_SECONDS if member.ejected else _LEAVE_SLOW_SECONDS
+        if member.ejected_at is not None and now - member.ejected_at >= _STAY_SECONDS:
+            self._wait(member.state)
+        elif self.phase is Phase.ATTACHED and now - self._asked_to_leave_at >= pause:
+            self.phase, self._asked_to_leave_at = Phase.LEAVING, now
+            self._successors = deque([routed, *(m for m in self._cluster.serving if m is not routed)])
+            self._ask_successor(now)
+
+    def _ask_successor(self, now: float) -> None:
+        member, successors = self._member, self._successors
+        assert member is not None
+        while successors and not _is_better(successors[0], member):
+            successors.popleft()
+        if not successors:
+            self.phase = Phase.ATTACHED
+            if self.state.refused:
+                self._refused(member, now)
+        elif trial := self.state.trial_read():
+            self.actions.append(CheckToken(successors[0], _TOKEN_CHECK_SECONDS, trial))
+        else:
+            self._move(member.state, now)
+
+    def _successor_answered(self, failure: Failure | None, now: float) -> None:
+        member, successor = self._member, self._successors.popleft()
+        assert member is not None
+        if (failure is None or failure.message == outcomes.FUTURE_REVISION) and _is_better(successor, member):
+            self._accepts_token = successor
+            self._move(member.state, now)
+        else:
+            self._ask_successor(now)
 
     def timer_fired(self, now: float) -> None:
         if now - self.wake_at > _PAUSE_SECONDS:
@@ -351,7 +395,7 @@ class Lifecycle:
                 self._accepts_token = None
             if member := self._accepts_token or self._routed_to:
                 self.phase, self._member = Phase.ATTACHED, member
-                self.actions.append(Open(member, self._why_moved))
+                self.actions.append(Open(member, self._why_moved, self._route is Route.LEADER))
                 report = member.report
                 version = versions.FIRST_TO_HIDE_STATUS if report.leader_id is None else report.version
                 self.state.attach(version, report.cluster_id)
@@ -419,12 +463,7 @@ class Lifecycle:
 
     def token_checked(self, failure: Failure | None, now: float) -> None:
         if self.phase is Phase.LEAVING:
-            assert self._member is not None
-            self.phase = Phase.ATTACHED
-            if knows_token(failure):
-                self._move(State.SLOW, now)
-            elif self.state.refused:
-                self._refused(self._member, now)
+            self._successor_answered(failure, now)
             return
         assert self._search is not None
         self._accepts_token = self._search.accepted_by(failure)

@@ -105,6 +105,21 @@ class WatchState(StreamState):
             watch.upstream_id = None
         self._advance()
 
+    def trial_read(self) -> bytes:
+        """A read of one key that needs the token, the rights and the history of the watch furthest behind."""
+        if not self._watches:
+            return b""
+        watch = min(self._watches.values(), key=lambda watch: watch.delivered)
+        revision = watch.delivered + self._may_start_at_compaction(watch, watch.delivered + 1)
+        key = watch.request.key or b"\0"
+        return pb.RangeRequest(
+            key=key, revision=revision, serializable=True, count_only=True
+        ).SerializeToString()
+
+    def _may_start_at_compaction(self, watch: _Watch, revision: int) -> bool:
+        keeps_delete = versions.has(self._version, versions.KEEPS_DELETE_AT_COMPACTION)
+        return keeps_delete or revision == watch.request.start_revision
+
     def history_changed(self, epoch: Epoch) -> None:
         """After a restore the clients' revisions mean nothing. "Compacted" is what makes them list again."""
         self._epoch, self._promised = epoch, 0
@@ -296,11 +311,8 @@ class WatchState(StreamState):
             # The member will answer the cancel too. Until then the watch only has to stay quiet.
             return
         self._drop_upstream(watch, tell_member=bool(compacted_at))
-        nothing_lost = watch.upstream_start < compacted_at <= watch.delivered + 1 and (
-            compacted_at == watch.request.start_revision
-            or versions.has(self._version, versions.KEEPS_DELETE_AT_COMPACTION)
-        )
-        if nothing_lost:
+        nothing_lost = watch.upstream_start < compacted_at <= watch.delivered + 1
+        if nothing_lost and self._may_start_at_compaction(watch, compacted_at):
             self._create_upstream(watch, compacted_at)
             return
         del self._watches[watch.id]
