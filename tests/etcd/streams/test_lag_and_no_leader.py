@@ -104,3 +104,24 @@ async def test_while_no_member_answers_streams_that_asked_for_a_leader_wait(rig,
     rig.relay.heal()
     assert await renewing == 60
     assert await watch.events_until((await client.put(prefix)).header.revision)
+
+
+async def test_with_no_quorum_history_can_be_watched_and_rights_are_judged_again_later(
+    cluster, make_proxy, connect
+):
+    alone = (await cluster.followers())[0]
+    proxy, direct = await make_proxy(alone.url), await connect(await cluster.leader())
+    client = await connect(proxy)
+    revision = (await client.put("key", "public")).header.revision
+    await cluster.partition(alone)
+    await direct.enable_auth(cluster)
+    await direct.put("key", "secret")
+    await reaches(proxy, "usable_members", 0)
+
+    stream = client.watch()
+    assert not (await stream.create("key", start_revision=1)).canceled
+    assert [event.kv.value for event in await stream.events_until(revision)] == [b"public"]
+    await cluster.heal()
+    with pytest.raises(grpc.aio.AioRpcError) as ended:
+        await stream.receive()
+    assert ended.value.code() == grpc.StatusCode.UNAVAILABLE

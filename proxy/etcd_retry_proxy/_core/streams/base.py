@@ -17,6 +17,10 @@ class StaleMember(Exception):
     """The response shows an older revision than a quorum read on this member has already proven."""
 
 
+class QuorumIsBack(Exception):
+    """A member that accepted a watch without a quorum has moved on, and may know of other rights now."""
+
+
 class ResumeRefused(Exception):
     """The member refuses a watch that the client already holds, for its token or its rights."""
 
@@ -83,8 +87,11 @@ class StreamState(ABC):
         """Whether it waits for a quorum read on its member, and then for `member_is_fresh`."""
         return False
 
-    def member_is_fresh(self, revision: int = 0) -> None:  # noqa: B027
-        """A quorum read that began after the request arrived has shown the member at this revision."""
+    def member_is_fresh(self, revision: int = 0, *, quorum: bool = True) -> None:  # noqa: B027
+        """A quorum read that began after the request arrived has shown the member at this revision.
+
+        With no quorum there can be no such read, and `revision` is the highest that the proxy has seen.
+        """
 
     def trial_read(self) -> bytes:
         """A Range request that fails on a member which would refuse the resume. Empty if none could."""

@@ -28,7 +28,13 @@ from etcd_retry_proxy._core.retry.delivery import World
 from etcd_retry_proxy._core.retry.methods import Route, Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
-from etcd_retry_proxy._core.streams.base import ResumeRefused, StaleMember, StreamState, WrongCluster
+from etcd_retry_proxy._core.streams.base import (
+    QuorumIsBack,
+    ResumeRefused,
+    StaleMember,
+    StreamState,
+    WrongCluster,
+)
 from etcd_retry_proxy._core.streams.tokens import TokenSearch, is_usable
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -44,6 +50,7 @@ _LEAVE_EJECTED_SECONDS: Final = 1.0
 """The pauses before a stream that no other member could resume asks again."""
 _STAY_SECONDS: Final = 30.0
 """After this long an ejected member is not expected back, and an error is better than a silent watch."""
+_ELECTION_SECONDS: Final = 3.0
 _QUICK_FAILURES: Final = 5
 
 # Requests are read ahead so that those which arrive together can share a quorum read.
@@ -122,12 +129,6 @@ def pause_after(failures: int, chance: float) -> float:
     return backoff_seconds(failures, failover=failures < _QUICK_FAILURES, chance=chance)
 
 
-def _is_better(other: Member, member: Member) -> bool:
-    if member.ejected:
-        return is_usable(other)
-    return member.state is State.SLOW and other.state is State.SERVING
-
-
 class Lifecycle:
     """One client stream. It reads `cluster` and never writes it."""
 
@@ -139,9 +140,13 @@ class Lifecycle:
         self._order = world.order
         self._epoch = world.cluster.epoch
         self._deadline = math.inf if caller.deadline is None else caller.deadline + _DEADLINE_SLACK_SECONDS
-        self._window = (HAS_LEADER in caller.metadata and world.retry_window) or math.inf
-        """How long members may say that they have no leader."""
+        self._requires_leader = HAS_LEADER in caller.metadata or route is Route.LEADER
+        self._window = math.inf if self._requires_leader else _ELECTION_SECONDS
+        """How long members may say that they have no leader, before the stream ends or does without."""
+        if HAS_LEADER in caller.metadata:
+            self._window = world.retry_window or math.inf
         self._leaderless_since = math.inf
+        self._no_quorum = False
 
         self._member: Member | None = None
         self._routed_to: Member | None = None
@@ -177,7 +182,9 @@ class Lifecycle:
     @property
     def wake_at(self) -> float:
         """When to call `timer_fired`."""
-        at = min(self.tick_at, self._deadline, self._leaderless_since + self._window)
+        at = min(self.tick_at, self._deadline)
+        if not self._no_quorum:
+            at = min(at, self._leaderless_since + self._window)
         if self.phase is Phase.WAITING and self._not_before > -math.inf:
             return min(at, self._not_before)
         return at
@@ -225,6 +232,9 @@ class Lifecycle:
             state.half_closed = True
             if state.finished:
                 self.end(None)
+        while self._no_quorum and state.wants_fresh_member:
+            self._awaits_read = False
+            state.member_is_fresh(self._cluster.revision, quorum=False)
         if not self._awaits_read and state.wants_fresh_member:
             self._awaits_read = True
             self.actions.append(AwaitRead(self._arrival))
@@ -245,6 +255,9 @@ class Lifecycle:
             return None
         except StaleMember:
             self._back_off("stale", ReportStale(member), now)
+            return None
+        except QuorumIsBack:
+            self._move("quorum_back", now)
             return None
         except ResumeRefused:
             # The client can log in again; we cannot.
@@ -286,7 +299,8 @@ class Lifecycle:
         if self.phase is Phase.ENDED:
             return
         self._leaderless_since = min(self._leaderless_since, now) if self._is_leaderless(now) else math.inf
-        if now >= self._leaderless_since + self._window:
+        self._no_quorum = now >= self._leaderless_since + self._window
+        if self._no_quorum and self._requires_leader:
             self.end(outcomes.NO_MEMBER)
         elif cluster.epoch is not self._epoch:
             self._epoch = cluster.epoch
@@ -298,6 +312,12 @@ class Lifecycle:
             self._try_to_leave(member, now)
         if self.phase is Phase.WAITING:
             self._attach(now)
+        elif self._no_quorum:
+            self.go_on(now)
+
+    @property
+    def _routed(self) -> Member | None:
+        return self._cluster.routes[Route.BACKUP if self._no_quorum else self._route]
 
     def _is_leaderless(self, now: float) -> bool:
         """Whether members say so. While none answers, a direct client waits too."""
@@ -328,8 +348,8 @@ class Lifecycle:
 
         It never moves back, so it does not flap with its member.
         """
-        routed = self._cluster.routes[self._route]
-        if routed is None or not _is_better(routed, member):
+        routed = self._routed
+        if routed is None or not self._is_better(routed, member):
             return
         pause = _LEAVE_EJECTED_SECONDS if member.ejected else _LEAVE_SLOW_SECONDS
         if member.ejected_at is not None and now - member.ejected_at >= _STAY_SECONDS:
@@ -339,10 +359,15 @@ class Lifecycle:
             self._successors = deque([routed, *(m for m in self._cluster.serving if m is not routed)])
             self._ask_successor(now)
 
+    def _is_better(self, other: Member, member: Member) -> bool:
+        if member.ejected:
+            return other is not member and (is_usable(other) or other is self._routed)
+        return member.state is State.SLOW and other.state is State.SERVING
+
     def _ask_successor(self, now: float) -> None:
         member, successors = self._member, self._successors
         assert member is not None
-        while successors and not _is_better(successors[0], member):
+        while successors and not self._is_better(successors[0], member):
             successors.popleft()
         if not successors:
             self.phase = Phase.ATTACHED
@@ -356,7 +381,9 @@ class Lifecycle:
     def _successor_answered(self, failure: Failure | None, now: float) -> None:
         member, successor = self._member, self._successors.popleft()
         assert member is not None
-        if (failure is None or failure.message == outcomes.FUTURE_REVISION) and _is_better(successor, member):
+        if (failure is None or failure.message == outcomes.FUTURE_REVISION) and self._is_better(
+            successor, member
+        ):
             self._accepts_token = successor
             self._move(member.state, now)
         else:
@@ -385,12 +412,9 @@ class Lifecycle:
 
     def _attach(self, now: float) -> None:
         """From WAITING: attach if the pause is over and a member is usable."""
-        if now >= self._not_before or self._failed_on != (
-            self._cluster.routes[self._route],
-            self._cluster.term,
-        ):
+        if now >= self._not_before or self._failed_on != (self._routed, self._cluster.term):
             self._not_before = -math.inf
-            self._routed_to = self._cluster.routes[self._route]
+            self._routed_to = self._routed
             if self._accepts_token is not None and not is_usable(self._accepts_token):
                 self._accepts_token = None
             if member := self._accepts_token or self._routed_to:
@@ -411,7 +435,7 @@ class Lifecycle:
             self._why_moved = reason
             self.state.detach()
         self._member = self._search = None
-        self._awaits_read = False
+        self._awaits_read, self._asked_to_leave_at = False, -math.inf
 
     def _wait(self, reason: str) -> None:
         if self.phase is not Phase.WAITING:
@@ -425,7 +449,7 @@ class Lifecycle:
     def _back_off(self, reason: str, report: Action | None, now: float) -> None:
         self._wait(reason)
         self._failures += 1
-        self._failed_on = (self._cluster.routes[self._route], self._cluster.term)
+        self._failed_on = (self._routed, self._cluster.term)
         self._not_before = now + pause_after(self._failures, self._chance())
         self._accepts_token = None
         if report is not None:

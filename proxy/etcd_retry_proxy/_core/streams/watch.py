@@ -9,6 +9,7 @@ Each upstream stream numbers its watches anew; the client's IDs are assigned her
 client's creates and cancels are taken one at a time, which keeps etcd's order of replies across a failover.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Final
@@ -16,7 +17,7 @@ from typing import Final
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.state import Epoch
 from etcd_retry_proxy._core.order import StartLimit
-from etcd_retry_proxy._core.streams.base import ResumeRefused, StaleMember, StreamState
+from etcd_retry_proxy._core.streams.base import QuorumIsBack, ResumeRefused, StaleMember, StreamState
 from etcd_retry_proxy._core.streams.catch_up import by_revision
 from etcd_retry_proxy._core.streams.progress import Progress
 from etcd_retry_proxy._core.streams.tokens import is_about_rights
@@ -67,6 +68,11 @@ class WatchState(StreamState):
         self._request_sent = False
         self._fresh = False
         self._fresh_revision = 0
+        self._unjudged = False
+        """A watch was created with no quorum, so by rights that may be out of date. It gets the history
+        that its member had then. Before anything newer, it is resumed after a quorum read."""
+        self._unjudged_through: float = math.inf
+        self._resume_waits = False
         self._refusal: pb.WatchResponse | None = None
         self._revision = 0
         """The highest revision that a header has shown."""
@@ -85,7 +91,11 @@ class WatchState(StreamState):
 
     def attach(self, version: versions.Version, cluster_id: int = 0) -> None:
         super().attach(version, cluster_id)
-        self._version = version
+        self._version, self._resume_waits = version, self._unjudged
+        if not self._resume_waits:
+            self._resume()
+
+    def _resume(self) -> None:
         for watch in self._watches.values():
             self._create_upstream(
                 watch, watch.delivered if watch.delivered > 0 else watch.request.start_revision
@@ -99,7 +109,8 @@ class WatchState(StreamState):
         self._creating.clear()
         self._fragments.clear()
         self._progress.upstream_lost()
-        self._request_sent = self._fresh = False
+        self._request_sent = self._fresh = self._resume_waits = False
+        self._unjudged_through = math.inf
         self._refusal = None
         for watch in self._watches.values():
             watch.upstream_id = None
@@ -159,11 +170,17 @@ class WatchState(StreamState):
         judges a watch only once.
         """
         request = self._request
-        return request is not None and self.attached and not self._fresh and request.HasField("create")
+        creates = request is not None and self.attached and not self._fresh and request.HasField("create")
+        return creates or self._resume_waits
 
-    def member_is_fresh(self, revision: int = 0) -> None:
-        self._fresh, self._fresh_revision = True, revision
-        self._advance()
+    def member_is_fresh(self, revision: int = 0, *, quorum: bool = True) -> None:
+        if self._resume_waits:
+            self._resume_waits, self._unjudged = False, not quorum
+            self._resume()
+        else:
+            self._fresh, self._fresh_revision = True, revision
+            self._unjudged |= not quorum
+            self._advance()
 
     @property
     def admitted(self) -> bool:
@@ -225,6 +242,8 @@ class WatchState(StreamState):
         if header.cluster_id != self._cluster_id:
             self._check_cluster(header.cluster_id)
         revision = header.revision
+        if revision > self._unjudged_through:
+            raise QuorumIsBack
         if revision > self._revision:
             self._revision = revision
         if events := parsed.events:
@@ -266,7 +285,9 @@ class WatchState(StreamState):
             if not is_about_rights(response.cancel_reason):
                 self.pass_refusal()
             return
-        if not resumed and self._fresh and response.header.revision < self._fresh_revision:
+        if self._unjudged:
+            self._unjudged_through = min(self._unjudged_through, response.header.revision)
+        elif not resumed and self._fresh and response.header.revision < self._fresh_revision:
             # The read and the stream reached different servers, or this one has lost revisions.
             raise StaleMember
         self._progress.watch_created(response.header.revision)
@@ -290,7 +311,7 @@ class WatchState(StreamState):
         self._watches[watch.id] = watch
         start, revision = watch.request.start_revision, response.header.revision
         if self._limit is not None:
-            response.header.revision = self._limit.start_after(revision)
+            response.header.revision = self._limit.start_after(max(revision, self._fresh_revision))
         watch.delivered = start - 1 if start else response.header.revision
         self._send(response, watch)
         if self._may_be_lost(start, revision):
