@@ -1,38 +1,74 @@
-"""`python -m tests.simulation`: run many schedules, or replay one."""
+"""`python -m tests.simulation`: run many schedules, or replay or shrink one story."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import click
 
-from tests.simulation.schedule import Schedule, outcome
+from tests.simulation.play import Play
+from tests.simulation.schedule import KINDS, schedule
+from tests.simulation.shrink import kind_of, shrink
+from tests.simulation.story import Story, StoryError
 
 
 @click.command()
-@click.option("--seed", type=int, help="Replay this schedule, and print all that happened in it.")
+@click.argument("file", type=click.File(encoding="utf-8-sig"), required=False)
+@click.option("--seed", type=int, help="Replay this schedule, or the story in FILE under this seed.")
+@click.option("--shrink", "shorten", is_flag=True, help="Print the shortest story found that fails likewise.")
+@click.option("--kind", type=click.Choice(list(KINDS)), help="Make only this kind of schedule.")
 @click.option(
     "--count", type=click.IntRange(1), default=5000, show_default=True, help="How many seeds to run."
 )
 @click.option("--first", type=int, default=0, show_default=True, help="The first of them.")
-def main(seed, count, first):
-    """Run the proxy against a simulated etcd. Exits with 1 on any violation."""
-    if seed is not None:
-        schedule = Schedule(seed, traced=True).run()
-        click.echo("\n".join([*schedule.trace, *schedule.violations]))
-        raise SystemExit(bool(schedule.violations))
-    start, seen, failed = time.monotonic(), Counter(), 0
-    seeds = range(first, first + count)
-    with ProcessPoolExecutor() as pool:
-        for number, (violations, events) in zip(seeds, pool.map(outcome, seeds, chunksize=20), strict=True):
+@click.option("--jobs", type=click.IntRange(1), help="How many processes run them.  [default: one a core]")
+def main(file, seed, shorten, kind, count, first, jobs):
+    """Run the proxy against a simulated etcd, or replay the story in FILE. Exits with 1 on any violation."""
+    if file is None and seed is None:
+        if shorten:
+            raise click.UsageError("--shrink needs FILE or --seed")
+        raise SystemExit(bool(search(range(first, first + count), kind, jobs)))
+    try:
+        story = Story.parse(file.read()) if file else schedule(seed, kind)
+        story = Story(story.seed if seed is None else seed, story.lines)
+        play = Play(story, traced=not shorten).run()
+    except StoryError as error:
+        raise click.UsageError(str(error)) from None
+    if shorten and play.violations:
+        story = shrink(story, kind_of(play.violations[0]))
+        play = Play(story).run()
+        click.echo(
+            "".join(f"# {' '.join(text.split())}\n" for text in play.violations[:3]) + str(story), nl=False
+        )
+    else:
+        click.echo("\n".join([*play.trace, *play.violations]) or "it does not fail")
+    raise SystemExit(bool(play.violations))
+
+
+def outcome(seed, kind):
+    """A schedule's violations and counts, in a form that can cross between processes."""
+    play = Play(schedule(seed, kind)).run()
+    return play.violations, play.seen
+
+
+def search(seeds, kind, jobs):
+    start, seen, failed = time.monotonic(), Counter(), defaultdict(list)
+    with ProcessPoolExecutor(jobs) as pool:
+        run = partial(outcome, kind=kind)
+        outcomes = map(run, seeds) if jobs == 1 else pool.map(run, seeds, chunksize=10)
+        for seed, (violations, events) in zip(seeds, outcomes, strict=True):
             seen.update(events)
-            failed += bool(violations)
-            for violation in violations:
-                click.echo(f"--seed {number}: {violation}")
+            if violations:
+                failed[kind_of(violations[0])].append(seed)
+                click.echo(f"{f'--kind {kind} ' * bool(kind)}--seed {seed}: {violations[0]}")
     for event, times in sorted(seen.items()):
         click.echo(f"{times:8}  {event}")
-    click.echo(f"{count} schedules in {time.monotonic() - start:.1f} s, {failed} with violations")
-    raise SystemExit(bool(failed))
+    for violation, its_seeds in failed.items():
+        click.echo(f"{violation}: {len(its_seeds)} schedules, first --seed {its_seeds[0]}")
+    failures = sum(map(len, failed.values()))
+    click.echo(f"{len(seeds)} schedules in {time.monotonic() - start:.1f} s, {failures} with violations")
+    return failures
 
 
 if __name__ == "__main__":

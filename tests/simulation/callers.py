@@ -14,12 +14,12 @@ _GET = pb.Op(range=_READ)
 _LARGE_BYTES = 2000
 
 
-class _Responder:
+class Responder:
     def __init__(self, loop):
         self.result = loop.create_future()
 
     def reply(self, result):
-        if not self.result.cancelled():
+        if not self.result.done():
             self.result.set_result(result)
 
     fail = reply
@@ -38,7 +38,7 @@ async def call(world, method, request, patience=None):
             # The news that a deadline has passed can be slow to come.
             caller.deadline, cancel_at = cancel_at, cancel_at + rng.choice([0, 0.03, 0.3])
     world.log("{}: {} {}", tag, method, request)
-    responder = _Responder(loop)
+    responder = Responder(loop)
     path = f"/etcdserverpb.{'Cluster' if method in CHANGES else 'KV'}/{method}"
     handler = world.proxy.call(path, caller, operation.request, responder)
     try:

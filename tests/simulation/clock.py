@@ -15,7 +15,7 @@ _TURN_SECONDS = 1e-6
 
 
 class _Handle(list):
-    """[when, order, callback, arguments]: as a list, it is built and compared without running Python code."""
+    """[when, order, callback, arguments, process]: a list is built and compared without any Python code."""
 
     __slots__ = ()
 
@@ -23,11 +23,21 @@ class _Handle(list):
         self[2] = self[3] = None
 
 
+class Process:
+    """Whose code a callback or a task is. So is what it schedules, unless `context` names another."""
+
+    def __init__(self):
+        self.backlog = None
+        """While it is paused, the callbacks that have come due."""
+
+
 class VirtualLoop(asyncio.AbstractEventLoop):
     """Callbacks run in asyncio's order, but all in one `contextvars` context."""
 
     def __init__(self, on_error):
         self.now = 1000.0
+        self.outside = self.process = Process()
+        """Everything but the proxies, and the process that is running now."""
         self._on_error = on_error
         self._ready, self._timers = [], []
         self._order = itertools.count()
@@ -57,8 +67,12 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             now = self.now = self.now + _TURN_SECONDS
             while timers and timers[0][0] <= now:
                 ready.append(heappop(timers))
-            for _, _, callback, arguments in ready:
-                if callback is not None:
+            for handle in ready:
+                _, _, callback, arguments, process = handle
+                if process.backlog is not None:
+                    process.backlog.append(handle)
+                elif callback is not None:
+                    self.process = process
                     try:
                         callback(*arguments)
                     except Exception as error:
@@ -67,23 +81,50 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def time(self):
         return self.now
 
+    def pause(self, process):
+        process.backlog = []
+
+    def resume(self, process):
+        self._ready += process.backlog
+        process.backlog = None
+
+    def run_in(self, process, function, *arguments):
+        """At once, unless that process is paused."""
+        if process.backlog is not None:
+            process.backlog.append(_Handle((0, 0, function, arguments, process)))
+            return
+        caller, self.process = self.process, process
+        try:
+            function(*arguments)
+        finally:
+            self.process = caller
+
     def call_soon(self, callback, *arguments, context=None):
-        handle = _Handle((0, 0, callback, arguments))
+        handle = _Handle((0, 0, callback, arguments, context if type(context) is Process else self.process))
         self._ready.append(handle)
         return handle
 
     def call_later(self, delay, callback, *arguments, context=None):
-        handle = _Handle((self.now + delay, next(self._order), callback, arguments))
+        handle = _Handle((self.now + delay, next(self._order), callback, arguments, context or self.process))
         heappush(self._timers, handle)
         return handle
 
     def call_at(self, when, callback, *arguments, context=None):
-        handle = _Handle((when, next(self._order), callback, arguments))
+        handle = _Handle((when, next(self._order), callback, arguments, context or self.process))
         heappush(self._timers, handle)
         return handle
 
-    def create_task(self, coroutine, **options):
-        return asyncio.Task(coroutine, loop=self, **options)
+    def create_task(self, coroutine, *, context=None, **options):
+        # A task hands its context to `call_soon` for each of its steps.
+        return asyncio.Task(coroutine, loop=self, context=self.process, **options)
+
+    def run_in_executor(self, executor, function, *arguments):
+        future = self.create_future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def call_exception_handler(self, context):
         self._on_error(context["message"], context.get("exception"))

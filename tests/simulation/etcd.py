@@ -1,77 +1,68 @@
-"""Three etcd members, as a client can tell them from outside: one log, and views of it that go stale.
+"""One etcd cluster, as a client can tell it from outside: one log, and views of it that go stale.
 
 It is no raft. A proposal that meets a change of leader is committed or lost by chance, and its sender is told
-what etcd would tell it, which is often nothing.
+what etcd would tell it, which is often nothing. An `Etcd` is one history: a restore makes another.
 """
 
 import asyncio
-import math
-from dataclasses import dataclass, field
 from functools import cache
 
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
-from etcd_retry_proxy._members.links import QUORUM_READ
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.simulation import auth
+from tests.simulation.member import Entry, Member
 from tests.simulation.roster import CHANGES, Roster
 from tests.simulation.sessions import RenewalSession, WatchSession
-from tests.simulation.store import Store, as_reply, as_txn, refusal, writes
+from tests.simulation.store import Store, as_reply, as_txn, first_key, is_serializable, refusal, writes
 from tests.simulation.watch.model import CLUSTER_ID
 
-_IDS = (1, 2, 3)
 _SLOW_DISK_SECONDS = 0.3
 _HAS_LEADER = ("hasleader", "true")
-
-
-@dataclass(eq=False)
-class Member:
-    id: int
-    leader: "Member | None" = None
-    """Whom it takes for the leader."""
-    term: int = 2
-    revision: int = 1
-    """What it has applied."""
-    listed: tuple = ()
-    """The number of changes in the member list that it last saw, and that list."""
-    sessions: dict = field(default_factory=dict)
-    """By open stream."""
-    slow_disk: bool = False
-    path_bytes: float = math.inf
-    """The largest message that gets through between it and the proxy."""
-    dead: bool = False
-    frozen: bool = False
-    isolated: bool = False
-    overloaded: bool = False
-    closing: bool = False
-    """It is shutting down, and takes no new connections."""
-    healthy: bool = True
-    """Neither dead, frozen nor isolated. `Etcd.changed` keeps it so."""
-
-    def __repr__(self):
-        return f"m{self.id}"
+_KEY_METHODS = ("Range", "Put", "DeleteRange", "Txn")
+_COUNT_OF_NOTHING = pb.RangeRequest(key=b"health", count_only=True).SerializeToString()
+"""The commonest call by far. Nobody writes that key, so the reply is a bare header."""
 
 
 class Etcd:
-    def __init__(self, rng, log, on_write):
+    def __init__(
+        self, rng, log, on_write, ids=None, *, id_=CLUSTER_ID, store=None, users=None, term=2, index=0
+    ):
+        """`ids` has each member's ID, by the number of its machine."""
         self.rng, self.log, self.loop = rng, log, asyncio.get_running_loop()
-        self.store = Store(self._replicate)
-        self.roster = Roster(_IDS, self.loop.time)
-        self.members = [Member(number, listed=self.roster.listed) for number in _IDS]
+        self.id, self.term, self.first_index = id_, term, index
+        self.store = store or Store()
+        self.store.on_commit = self._stored
+        self.entries = [Entry(self.store.revision, users or auth.Auth())]
+        """The log, as the state after each entry."""
+        self.members = [Member(self, id_, machine) for machine, id_ in (ids or {1: 1, 2: 2, 3: 3}).items()]
+        self.roster = Roster(self.members, self.loop.time)
         self.leader = rng.choice(self.members)
-        self.term = 2
         self.handing_over = False
         self.full = False
         """The next write is applied, and then refused for want of space."""
         for member in self.members:
-            member.leader = self.leader
+            member.leader, member.listed = self.leader, self.roster.listed
         self._on_write = on_write
         self.disk_seconds = [0.002, 0.01, 0.01, 0.05, 0.2]
         self.election_seconds = rng.choice([0.1, 0.1, 0.3, 1])
         # etcd's is 7 s. Shorter ones make timeouts meet the other faults, and cost fewer probes to wait for.
-        self._request_seconds = rng.choice([0.5, 0.5, 1, 1, 2, 7])
+        self.request_seconds = rng.choice([0.5, 0.5, 1, 1, 2, 7])
+        self.founded_at = self.changed_at = self.loop.time()
         self._quorum = True
         self._electing = self._changing_members = False
         self._waiting = []
-        self._leases_granted = 0
+        self._leases_granted = max(self.store.leases, default=0)
+
+    @property
+    def index(self):
+        return len(self.entries) - 1
+
+    @property
+    def auth(self):
+        return self.entries[-1].auth
+
+    def is_majority(self, members):
+        return 2 * len(members) > len(self.members)
 
     # Leadership
 
@@ -83,9 +74,13 @@ class Etcd:
 
     def changed(self):
         """Call after any change to a member."""
+        self.changed_at = self.loop.time()
         for member in self.members:
+            member.dead |= member.off
+            if member.was_mute or member.mute:
+                member.was_mute, member.mute_at = member.mute, self.changed_at
             member.healthy = not (member.dead or member.frozen or member.isolated)
-        self._quorum = sum(member.healthy for member in self.members) >= 2
+        self._quorum = self.is_majority([member for member in self.members if member.healthy])
         if self.leader and self.leader.dead:
             self.leader = None
         if not self.leads() and not self._electing:
@@ -102,6 +97,7 @@ class Etcd:
         self.leader, self.term = member, self.term + 1
         member.leader, member.term = member, self.term
         self.log("{} leads in term {}", member, self.term)
+        self.append()
         self.changed()
 
     def when(self, condition, action):
@@ -118,7 +114,7 @@ class Etcd:
     def _elect(self):
         self._electing = False
         candidates = [member for member in self.members if member.healthy]
-        if not self.leads() and len(candidates) >= 2:
+        if not self.leads() and self._quorum:
             self.hand_to(self.rng.choice(candidates))
 
     def _update_view(self, member):
@@ -141,23 +137,34 @@ class Etcd:
 
     # Applying
 
-    def _replicate(self):
+    def append(self, users=None):
+        self.entries.append(Entry(self.store.revision, users or self.auth))
+        self._replicate()
+
+    def _stored(self):
         for member in self.members:
-            if member.revision < self.store.revision and self.in_touch(member):
+            if member.diverged:
+                member.store.repeat(self.store.changes.events[self.store.revision])
+        self.append()
+
+    def _replicate(self):
+        index = self.index
+        for member in self.members:
+            if member.index < index and self.in_touch(member):
                 lag = 0 if member is self.leader else self.rng.choice([0.001, 0.001, 0.02])
                 lag += _SLOW_DISK_SECONDS * member.slow_disk
-                self.loop.call_later(lag, self._apply, member, self.store.revision)
+                self.loop.call_later(lag, self._apply, member, index)
 
-    def _apply(self, member, revision):
-        if member.revision < revision and self.in_touch(member):
-            member.revision = revision
+    def _apply(self, member, index):
+        if member.index < index and self.in_touch(member) and not member.lagging:
+            member.has_applied(index)
             for session in list(member.sessions.values()):
                 session.applied()
             self._wake()
 
     def _once_applied(self, member, action):
-        revision = self.store.revision
-        self.when(lambda: member.revision >= revision and self.in_touch(member), action)
+        index = self.index
+        self.when(lambda: member.index >= index and self.in_touch(member), action)
 
     # Serving
 
@@ -166,34 +173,44 @@ class Etcd:
         member = call.member
         if not call.path.startswith("/etcdserverpb."):
             call.reply(RpcError(Failure(Code.UNIMPLEMENTED, "unknown service")))
-            return
-        if _HAS_LEADER in call.metadata and member.leader is None:
+        elif _HAS_LEADER in call.metadata and member.leader is None:
             call.reply(refusal(Code.UNAVAILABLE, "no leader"))
-            return
+        else:
+            self._once_token_is_applied(call, lambda: self._dispatch(call))
+
+    def _dispatch(self, call):
+        member = call.member
         match call.method:
             case "Status":
                 leader = member.leader.id if member.leader else 0
-                index = member.revision + self._listed_by(member)[0]
-                call.reply(self.header_of(member) + _status(leader, member.term, index))
+                status = _status(leader, member.term, self.first_index + member.index)
+                call.reply(self.objection(call, None) or self.header_of(member) + status)
+            case "Range" if call.request == _COUNT_OF_NOTHING:
+                self._read(call, lambda revision: b"", b"health")
             case "MemberList" if call.request:
-                self._read(call, lambda: self.roster.listed[1])
+                self._read(call, lambda revision: self.roster.listed[1], None)
             case "MemberList":
-                call.reply(self.header_of(member) + self._listed_by(member)[1])
+                call.reply(self.objection(call, None) or self.header_of(member) + self._listed_by(member)[1])
             case method if method in CHANGES:
-                self._propose(call, lambda: self._change_members(call))
+                self._propose(call, lambda: self._change_members(call), b"")
+            case method if method in auth.CHANGES:
+                self._propose(call, lambda: self.append(self.auth.after(method)) or b"", b"")
+            case "Authenticate":
+                self._propose(call, lambda: self._log_in(call), None)
             case "LeaseGrant":
-                self._propose(call, self._grant)
+                self._propose(call, self._grant, None)
             case "LeaseKeepAlive":
                 lease = pb.LeaseRequest.FromString(call.request).id
-                self._read(call, lambda: self._lease(lease))
-            case "Range" if call.request == QUORUM_READ:
-                self._read(call, bytes)  # It counts a key that nobody writes, so its reply is a bare header.
-            case _:
-                txn = as_txn(call.method, call.request)
+                self._read(call, lambda revision: self._lease(lease), None)
+            case method if method in _KEY_METHODS:
+                txn = as_txn(method, call.request)
                 if writes(txn):
-                    self._propose(call, lambda: self._write(call, txn))
+                    self._propose(call, lambda: self._write(call, txn), first_key(txn))
                 else:
-                    self._read(call, lambda: self._look_up(call, txn))
+                    read = self._read_locally if is_serializable(txn) else self._read
+                    read(call, lambda revision: self._look_up(call, txn, revision), first_key(txn))
+            case _:
+                raise NotImplementedError(call.path)
 
     def serve_stream(self, stream, request):
         """Handle a message that has reached a running member. `stream.reply` may be called many times."""
@@ -205,29 +222,56 @@ class Etcd:
             member.sessions[stream] = (WatchSession if stream.method == "Watch" else RenewalSession)(
                 self, stream
             )
-        member.sessions[stream].take(request)
+        session = member.sessions[stream]
+        self._once_token_is_applied(stream, lambda: stream.ended or session.take(request))
+
+    def _once_token_is_applied(self, call, action):
+        member, token = call.member, auth.token_in(call.metadata)
+        # A token from beyond the log's end is another history's.
+        if token and member.auth.enabled and member.index < auth.index_of(token) <= self.index:
+            self.when(lambda: member.index >= auth.index_of(token), action)
+        else:
+            action()
+
+    def objection(self, call, key):
+        """The error for a caller who may not use `key`, by what the call's member has applied."""
+        member = call.member
+        if not member.auth.enabled:
+            return None
+        token = auth.token_in(call.metadata)
+        text = member.auth.objection(token, key) if _knows_token(call) else auth.INVALID_TOKEN
+        return text and auth.error(text)
 
     def header_of(self, member):
-        return _header(member.id, member.term, member.revision)
+        return _header(self.id, member.id, member.term, member.revision)
 
     def _listed_by(self, member):
         if self.in_touch(member):
             member.listed = self.roster.listed
         return member.listed
 
-    def _look_up(self, call, txn):
-        reply, _ = self.store.evaluate(txn, call.member.revision)
+    def _look_up(self, call, txn, revision):
+        reply, _ = call.member.store.evaluate(txn, revision)
         return as_reply(call.method, reply).SerializeToString()
 
     def _change_members(self, call):
         reply, member_id = self.roster.change(call.method, call.request)
         self.log("commit of {}: member {}", call, member_id)
+        self.append()
         self._on_write(call, member_id)
         return reply
+
+    def _log_in(self, call):
+        if not self.auth.enabled:
+            raise refusal(Code.FAILED_PRECONDITION, "authentication is not enabled")
+        token = f"{pb.AuthenticateRequest.FromString(call.request).name}.{self.index + 1}"
+        self.append(self.auth.with_token(token))
+        return pb.AuthenticateResponse(token=token).SerializeToString()
 
     def _grant(self):
         self._leases_granted += 1
         self.store.leases.add(self._leases_granted)
+        self.append()
         return self._lease(self._leases_granted)
 
     def _lease(self, lease):
@@ -244,26 +288,50 @@ class Etcd:
             raise refusal(Code.RESOURCE_EXHAUSTED, "mvcc: database space exceeded")
         return as_reply(call.method, reply).SerializeToString()
 
-    def _read(self, call, read):
+    def _read(self, call, read, key):
         member, term = call.member, call.member.term
 
         def finish():
-            if member.term == term:
-                call.reply(self._run(member, read, lambda: member.revision))
-            else:
+            if member.term != term:
                 call.reply(refusal(Code.UNAVAILABLE, "leader changed"))
+            elif member.stale_reads and not call.is_direct:
+                member.stale_reads -= 1
+                self.log("{} is stale", call)
+                self._read_locally(call, read, key, max(member.revision - 2, 1))
+            else:
+                self._read_locally(call, read, key)
 
-        if self.in_touch(member) and member.revision == self.store.revision:
+        if self.in_touch(member) and member.index == self.index:
             finish()
         else:
             self._time_out(call)
             self.when(lambda: self.in_touch(member), lambda: self._once_applied(member, finish))
 
-    def _propose(self, call, write):
+    def _read_locally(self, call, read, key, revision=None):
+        revision = revision or call.member.revision
+        result = self.objection(call, key) or self._run(call.member, lambda: read(revision), lambda: revision)
+        call.reply(result)
+
+    def _propose(self, call, write, key):
+        """The member judges the token before it proposes. Rights are judged when the entry applies."""
         member = call.member
         if member.overloaded:
             call.reply(refusal(Code.UNKNOWN, "too many requests"))
             return
+        logs_in = call.method == "Authenticate"
+        if not (logs_in or _knows_token(call)):
+            call.reply(auth.error(auth.INVALID_TOKEN))
+            return
+        known = member.auth
+        token = auth.token_in(call.metadata) if known.enabled else None
+
+        def write_if_allowed():
+            if not logs_in and (text := self.auth.objection(token, key)):
+                raise auth.error(text)
+            if token and key and self.auth.enabled and known.revision < self.auth.revision:
+                raise refusal(Code.INVALID_ARGUMENT, "revision of auth store is old")
+            return write()
+
         changes_members = call.method in CHANGES
         if not changes_members:
             self._time_out(call)
@@ -283,7 +351,7 @@ class Etcd:
                 if changes_members and replicated:
                     self._changing_members = False
                 if term == self.term or (replicated and self.rng.random() < 0.5):
-                    result = self._run(member, write, lambda: self.store.revision)
+                    result = self._run(member, write_if_allowed, lambda: member.store.revision)
                     if call.method == "MemberPromote" and self.rng.random() < 0.1:
                         # It had been deposed, forwarded the call, and lost the next leader too.
                         result = refusal(Code.UNAVAILABLE, "no leader")
@@ -301,25 +369,33 @@ class Etcd:
             if not call.ended:
                 call.reply(refusal(Code.UNAVAILABLE, "request timed out"))
 
-        self.loop.call_later(self._request_seconds, expire)
+        self.loop.call_later(self.request_seconds, expire)
 
     def _run(self, member, operation, revision):
         try:
             body = operation()
         except RpcError as error:
             return error
-        return _header(member.id, member.term, revision()) + body
+        return _header(self.id, member.id, member.term, revision()) + body
+
+
+def _knows_token(call):
+    """A direct client uses its token on one member all the time, so it never expires there."""
+    member, token = call.member, auth.token_in(call.metadata)
+    return member.auth.knows(token) and (call.is_direct or token not in member.expired)
 
 
 @cache
-def _header(member_id, term, revision):
+def _header(cluster_id, member_id, term, revision):
     """A reply's first field. Protobuf lets the others be appended."""
-    header = pb.Header(cluster_id=CLUSTER_ID, member_id=member_id, revision=revision, raft_term=term)
+    header = pb.Header(cluster_id=cluster_id, member_id=member_id, revision=revision, raft_term=term)
     return pb.Reply(header=header).SerializeToString()
 
 
 @cache
 def _status(leader_id, term, index):
     """What a member says of itself, without asking the others."""
-    status = pb.StatusResponse(version="3.6.17", leader=leader_id, raft_term=term, raft_applied_index=index)
+    status = pb.StatusResponse(
+        version="3.6.17", leader=leader_id, raft_term=term, raft_index=index, raft_applied_index=index
+    )
     return status.SerializeToString()

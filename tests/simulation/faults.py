@@ -1,4 +1,4 @@
-"""What a schedule is made of. Each fault undoes itself, and they may overlap."""
+"""Faults that pass. Each undoes itself, and they may overlap. Chance picks any argument left out."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,21 @@ from tests.simulation.network import Trap
 from tests.simulation.store import refusal
 
 
+def name_of(fault):
+    return fault.__name__.replace("_", "-")
+
+
 def _victim(etcd):
     return etcd.leader if etcd.leader and etcd.rng.random() < 0.75 else etcd.rng.choice(etcd.members)
 
 
-def _while(etcd):
-    return etcd.rng.choice([0.1, 0.1, 0.3, 0.3, 1, 3]) * etcd.rng.uniform(0.5, 1)
+def a_while(rng):
+    return round(rng.choice([0.1, 0.1, 0.3, 0.3, 1, 3]) * rng.uniform(0.5, 1), 2)
+
+
+def a_long_while(rng):
+    """The proxy takes some seconds to judge a gray fault."""
+    return round(rng.uniform(0.5, 5), 1)
 
 
 @contextlib.contextmanager
@@ -28,17 +37,14 @@ def being(etcd, member, state):
     etcd.changed()
 
 
-async def _be(etcd, state):
-    with being(etcd, _victim(etcd), state):
-        await asyncio.sleep(_while(etcd))
+async def _be(etcd, state, member, seconds):
+    with being(etcd, member or _victim(etcd), state):
+        await asyncio.sleep(seconds or a_while(etcd.rng))
 
 
-async def _die(etcd, network, member, error=None):
-    for link in network.links_to(member):
-        link.cut(error)
-    member.leader = None
-    with being(etcd, member, "dead"):
-        await asyncio.sleep(_while(etcd))
+async def _die(etcd, network, member, seconds, error=None):
+    network.hang_up(member, error)
+    await _be(etcd, "dead", member, seconds)
 
 
 async def handover(etcd, network):
@@ -50,48 +56,54 @@ async def handover(etcd, network):
         etcd.hand_to(etcd.rng.choice(heirs))
 
 
-async def freeze(etcd, network):
-    await _be(etcd, "frozen")
+async def freeze(etcd, network, member=None, seconds=None):
+    await _be(etcd, "frozen", member, seconds)
 
 
-async def partition(etcd, network):
-    await _be(etcd, "isolated")
+async def partition(etcd, network, member=None, seconds=None):
+    await _be(etcd, "isolated", member, seconds)
 
 
-async def overload(etcd, network):
-    await _be(etcd, "overloaded")
+async def overload(etcd, network, member=None, seconds=None):
+    await _be(etcd, "overloaded", member, seconds)
 
 
-async def kill(etcd, network):
-    await _die(etcd, network, _victim(etcd))
+async def lag(etcd, network, member=None, seconds=None):
+    await _be(etcd, "lagging", member, seconds)
 
 
-async def outage(etcd, network):
-    await asyncio.gather(*(_die(etcd, network, member) for member in etcd.rng.sample(etcd.members, 2)))
+async def kill(etcd, network, member=None, seconds=None):
+    await _die(etcd, network, member or _victim(etcd), seconds)
 
 
-async def restart(etcd, network):
-    member = _victim(etcd)
+async def outage(etcd, network, seconds=None):
+    victims = etcd.rng.sample(etcd.members, len(etcd.members) // 2 + 1)
+    seconds = seconds or a_while(etcd.rng)
+    await asyncio.gather(*(_die(etcd, network, m, seconds * etcd.rng.uniform(0.5, 1)) for m in victims))
+
+
+async def restart(etcd, network, member=None, seconds=None):
+    member = member or _victim(etcd)
     with being(etcd, member, "closing"):
         for link in network.links_to(member):
             link.go_away()
         await asyncio.sleep(etcd.rng.uniform(0, 0.1))
         if member is etcd.leader:
             await handover(etcd, network)
-    await _die(etcd, network, member, refusal(Code.UNAVAILABLE, "server stopped"))
+    await _die(etcd, network, member, seconds, refusal(Code.UNAVAILABLE, "server stopped"))
 
 
-async def lost_reply(etcd, network):
-    network.traps.append(Trap(_while(etcd), lose_reply=True, cut=etcd.rng.random() < 0.7))
+async def lost_reply(etcd, network, seconds=None):
+    network.traps.append(Trap(seconds or a_while(etcd.rng), lose_reply=True, cut=etcd.rng.random() < 0.7))
 
 
-async def lost_request(etcd, network):
-    network.traps.append(Trap(_while(etcd), drop_request=True, cut=etcd.rng.random() < 0.7))
+async def lost_request(etcd, network, seconds=None):
+    network.traps.append(Trap(seconds or a_while(etcd.rng), drop_request=True, cut=etcd.rng.random() < 0.7))
 
 
-async def late_delivery(etcd, network):
+async def late_delivery(etcd, network, seconds=None):
     # A short delay lands the request among the proxy's first steps to settle it.
-    delay = etcd.rng.choice([_while(etcd), etcd.rng.uniform(0, 0.1)])
+    delay = etcd.rng.choice([seconds or a_while(etcd.rng), etcd.rng.uniform(0, 0.1)])
     network.traps.append(Trap(delay, cut=etcd.rng.random() < 0.7))
 
 
@@ -114,36 +126,30 @@ def starved(etcd, member):
     etcd.changed()
 
 
-def _long_while(etcd):
-    """The proxy takes some seconds to judge a gray fault."""
-    return etcd.rng.uniform(0.5, 5)
+async def starvation(etcd, network, member=None, seconds=None):
+    with starved(etcd, member or etcd.rng.choice(etcd.members)):
+        await asyncio.sleep(seconds or a_long_while(etcd.rng))
 
 
-async def starvation(etcd, network):
-    with starved(etcd, etcd.rng.choice(etcd.members)):
-        await asyncio.sleep(_long_while(etcd))
+async def slow_disk(etcd, network, member=None, seconds=None):
+    await _be(etcd, "slow_disk", member or etcd.rng.choice(etcd.members), seconds or a_long_while(etcd.rng))
 
 
-async def slow_disk(etcd, network):
-    with being(etcd, etcd.rng.choice(etcd.members), "slow_disk"):
-        await asyncio.sleep(_long_while(etcd))
-
-
-async def dead_connection(etcd, network):
+async def dead_connection(etcd, network, seconds=None):
     links = [link for link in network.links if not link.closed]
     if links := [link for link in links if any(call.tag for call in link.calls)] or links:
         link = etcd.rng.choice(links)
         etcd.log("a connection to {} dies", link.member)
         link.dead = True
-        await asyncio.sleep(_long_while(etcd))
+        await asyncio.sleep(seconds or a_long_while(etcd.rng))
         link.cut()
 
 
-async def narrow_path(etcd, network):
-    member = _victim(etcd)
+async def narrow_path(etcd, network, member=None, seconds=None):
+    member = member or _victim(etcd)
     etcd.log("the path to {} drops large messages", member)
     member.path_bytes = 1024
-    await asyncio.sleep(_long_while(etcd))
+    await asyncio.sleep(seconds or a_long_while(etcd.rng))
     member.path_bytes = math.inf
     for link in network.links_to(member):
         if link.dead:
@@ -170,6 +176,7 @@ PASSING = (
     freeze,
     partition,
     overload,
+    lag,
     kill,
     outage,
     restart,

@@ -30,28 +30,46 @@ class Trap:
 
 class Network:
     def __init__(self, etcd, on_send):
-        self.etcd, self.on_send = etcd, on_send
+        self.loop, self.rng, self.log, self.on_send = etcd.loop, etcd.rng, etcd.log, on_send
+        self.machines = {member.machine: member for member in etcd.members}
+        """By number, the member whose disk each machine has now."""
         self.links = []
         self.traps = []
         self.quiet_at = 0
         """When the last delayed request will have arrived."""
         self.latency = etcd.rng.choice([0.0002, 0.001, 0.005])
+        self.look_up_seconds = {}
+        """By machine, how long it takes to find its address."""
 
-    def dial(self, address):
-        self.links.append(Link(self, self.etcd.members[address.port - 1], len(self.links)))
+    def dial(self, address, on_reply=None):
+        """`on_reply` hears of each call on the link that a member answers."""
+        self.links.append(Link(self, address.port, len(self.links), on_reply))
         return self.links[-1]
 
     def links_to(self, member):
         return [link for link in self.links if link.member is member and not link.closed]
 
-    def travel(self, action, *arguments, after=0):
-        """Returns the time of arrival, which is later than `after`."""
-        at = max(self.etcd.loop.time() + self.latency * (1 + self.etcd.rng.random()), after + 1e-9)
-        self.etcd.loop.call_at(at, action, *arguments)
+    def hang_up(self, member, error=None):
+        """The member's process has ended."""
+        for link in self.links_to(member):
+            link.cut(error)
+        for stream in [stream for stream in member.sessions if stream.is_direct]:
+            stream.reply(RpcError(_BROKEN))
+        member.leader = None
+        member.expired |= member.auth.tokens
+
+    def travel(self, to, action, *arguments, after=0):
+        """Returns the time of arrival at the process `to`, which is later than `after`."""
+        at = max(self.loop.now + self.latency * (1 + self.rng.random()), after + 1e-9)
+        self.loop.call_at(at, action, *arguments, context=to)
         return at
 
 
 class Call:
+    is_direct = False
+    shown = None
+    """The member's term, index and revision when it answered a unary call."""
+
     def __init__(self, link, path, metadata, deadline, on_reply, on_failure):
         self.link, self.member, self.metadata = link, link.member, metadata
         self.path, self.method = path, path.rpartition("/")[2]
@@ -59,7 +77,7 @@ class Call:
         self.trap = None
         self.ended = self.kept_open = self._answered = False
         self._sink = on_reply, on_failure
-        self._loop = link.network.etcd.loop
+        self._loop = link.network.loop
         self._timer = (
             None if deadline is None else self._loop.call_at(deadline, self.end, RpcError(_DEADLINE))
         )
@@ -82,7 +100,7 @@ class Call:
 
     def arrive(self):
         """The member handles it even if the proxy has given it up: a cancellation can come too late."""
-        etcd = self.link.network.etcd
+        etcd = self.member.etcd
         if self.member.frozen:
             etcd.when(lambda: not self.member.frozen, self.arrive)
         elif not self.member.dead:
@@ -92,13 +110,16 @@ class Call:
         if self._answered or self.ended:
             return
         self._answered = True
-        network = self.link.network
+        link, member = self.link, self.member
+        self.shown = member.term, member.index, member.revision
         if self.trap and self.trap.lose_reply:
-            self.link.interrupt(self.trap)
-        elif self.member.frozen:
-            network.etcd.when(lambda: not self.member.frozen, lambda: network.travel(self._return, result))
+            link.interrupt(self.trap)
+        elif member.frozen:
+            member.etcd.when(
+                lambda: not member.frozen, lambda: link.network.travel(link.process, self._return, result)
+            )
         else:
-            network.travel(self._return, result)
+            link.network.travel(link.process, self._return, result)
 
     def _return(self, result):
         if self.link.brings(result):
@@ -108,12 +129,13 @@ class Call:
     def end(self, result):
         if not self.ended:
             self.ended = True
-            self._loop.call_soon(self._tell, result)
+            self._loop.call_soon(self._tell, result, context=self.link.process)
 
     def _tell(self, result):
         if self._sink:
             on_reply, on_failure = self._sink
             self.cancel()
+            self.link.heard(self, result)
             on_failure(result.failure) if isinstance(result, RpcError) else on_reply(result)
 
 
@@ -130,7 +152,9 @@ class Stream(Call):
 
     def send(self, request):
         if not self.ended and self.link.passes(request):
-            self._last_out = self.link.network.travel(self._arrive, request, after=self._last_out)
+            self._last_out = self.link.network.travel(
+                self._loop.outside, self._arrive, request, after=self._last_out
+            )
 
     def cut_with(self, cutter):
         """Memory is never short here."""
@@ -147,18 +171,18 @@ class Stream(Call):
         super().cancel()
 
     def _arrive(self, request):
-        etcd, member = self.link.network.etcd, self.member
+        etcd, member = self.member.etcd, self.member
         etcd.when(lambda: not member.frozen, lambda: self.ended or etcd.serve_stream(self, request))
 
     def reply(self, result):
         # At a thaw, a new reply must not overtake those that have waited.
         def leave():
             self._last_in = self.link.network.travel(
-                self._return, self._outbox.popleft(), after=self._last_in
+                self.link.process, self._return, self._outbox.popleft(), after=self._last_in
             )
 
         self._outbox.append(result)
-        self.link.network.etcd.when(lambda: not self.member.frozen, leave)
+        self.member.etcd.when(lambda: not self.member.frozen, leave)
 
     def _return(self, result):
         if self.link.brings(result):
@@ -169,19 +193,24 @@ class Stream(Call):
     def _deliver(self):
         while self._inbox and not self._paused and not self.ended:
             result = self._inbox.popleft()
-            self.end(result) if isinstance(result, RpcError) else self._sink[0](result)
+            if isinstance(result, RpcError):
+                self.end(result)
+            else:
+                self.link.heard(self, result)
+                self._sink[0](result)
 
 
 class Link:
-    def __init__(self, network, member, number):
-        self.network, self.member, self._number = network, member, number
+    def __init__(self, network, machine, number, on_reply):
+        self.network, self._number, self._on_reply = network, number, on_reply
+        self.member, self.process = network.machines[machine], network.loop.process
         self.calls = []
         self.closed = False
         self.silent = False
         """No reply comes back."""
         self.dead = False
         """Nothing passes either way, and neither end is told."""
-        self.heard_at = network.etcd.loop.time()
+        self.heard_at = network.loop.time()
         self._connected = False
         self._lost = asyncio.Event()
         self._drained = asyncio.Event()
@@ -208,21 +237,31 @@ class Link:
     def brings(self, result):
         return self.passes(result) and not self.silent
 
+    def heard(self, call, result):
+        if self._on_reply and (isinstance(result, bytes) or result.failure.origin is Origin.ETCD):
+            self._on_reply(call, result)
+
     def interrupt(self, trap):
-        self.silent = True
-        self.network.etcd.loop.call_later(0 if trap.cut else trap.delay, self.cut)
+        self.silent, loop = True, self.network.loop
+        loop.call_later(0 if trap.cut else trap.delay, self.cut, context=loop.outside)
 
     async def connect(self, timeout):
-        await asyncio.sleep(self.network.latency)
+        await asyncio.sleep(self.network.latency + self.network.look_up_seconds.get(self.member.machine, 0))
         if self.member.frozen:
             thawed = asyncio.Event()
-            self.network.etcd.when(lambda: not self.member.frozen, thawed.set)
+            self.member.etcd.when(lambda: not self.member.frozen, thawed.set)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await thawed.wait()
         if self.member.dead or self.member.frozen or self.member.closing or self._lost.is_set():
             raise RpcError(_NEVER_SENT)
         self._connected = True
+
+    def poke(self):
+        pass
+
+    def renew_if(self, vet):
+        """It has one connection, which is never renewed."""
 
     async def lost(self):
         await self._lost.wait()
@@ -250,7 +289,7 @@ class Link:
         if network.traps and call.method in _WRITES:
             self._spring(call, network.traps.pop(0))
         else:
-            network.travel(call.arrive)
+            network.travel(network.loop.outside, call.arrive)
 
     def forget(self, call):
         if call in self.calls:
@@ -259,17 +298,17 @@ class Link:
             self._drained.set()
 
     def _spring(self, call, trap):
-        etcd = self.network.etcd
+        etcd = self.member.etcd
         etcd.log("{} takes {}", trap, call)
         call.trap = trap
         self.network.quiet_at = max(self.network.quiet_at, etcd.loop.time() + trap.delay)
         if trap.lose_reply:
-            self.network.travel(call.arrive)
+            self.network.travel(etcd.loop.outside, call.arrive)
             return
         if trap.cut or trap.drop_request:
             self.interrupt(trap)
         if not trap.drop_request:
-            etcd.loop.call_later(trap.delay, call.arrive)
+            etcd.loop.call_later(trap.delay, call.arrive, context=etcd.loop.outside)
 
     def abandon(self):
         self.go_away()

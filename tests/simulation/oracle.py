@@ -16,6 +16,7 @@ _REPLY_TYPES = {
     "MemberAdd": pb.MemberAddResponse,
     "MemberPromote": pb.MemberListResponse,
     "MemberRemove": pb.MemberListResponse,
+    "Authenticate": pb.AuthenticateResponse,
 }
 # The only errors on which clients neither resend a write nor take it for not applied.
 _SAYS_UNKNOWN = (
@@ -52,7 +53,7 @@ class Operation:
 
     @property
     def reply(self):
-        return _REPLY_TYPES[self.method].FromString(self.result)
+        return _REPLY_TYPES.get(self.method, pb.Reply).FromString(self.result)
 
     @property
     def unknown(self):

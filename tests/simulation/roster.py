@@ -1,4 +1,4 @@
-"""etcd's member list, and its rules for changing it. A member that is added never starts."""
+"""etcd's member list, and its rules for changing it. A member that a client adds never starts."""
 
 import itertools
 
@@ -8,15 +8,37 @@ from tests.simulation.store import refusal
 
 CHANGES = ("MemberAdd", "MemberPromote", "MemberRemove")
 _CATCH_UP_SECONDS = 0.2
+_FIRST_ADDED_ID = 0xA001
+
+
+def url_of(machine):
+    """The port is the machine's number. Nothing is dialled."""
+    return f"http://127.0.0.1:{machine}"
+
+
+def _entry(member):
+    return pb.Member(
+        id=member.id,
+        name=str(member),
+        peer_urls=[url_of(100 + member.machine)],
+        client_urls=[url_of(member.machine)],
+    )
 
 
 class Roster:
-    def __init__(self, ids, now):
-        self.members = {number: pb.Member(id=number) for number in ids}
+    def __init__(self, members, now):
+        self.members = {member.id: _entry(member) for member in members}
         self.listed = 0, self._list()
         """The number of changes so far, and the list as a reply's body."""
-        self._ids, self._now = itertools.count(max(ids) + 1), now
+        self._ids, self._now = itertools.count(_FIRST_ADDED_ID), now
         self._in_sync_at = {}
+
+    def replace(self, old, new):
+        """What an operator does with `member remove` and `member add`. `old` may be None."""
+        if old:
+            del self.members[old.id]
+        self.members[new.id] = _entry(new)
+        self.listed = self.listed[0] + 1, self._list()
 
     def find(self, url):
         return next((member for member in self.members.values() if url in member.peer_urls), None)

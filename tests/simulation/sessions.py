@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.watch import model
 
 RELEASE = model.RELEASES[0]
@@ -15,12 +16,21 @@ class WatchSession:
     def __init__(self, etcd, stream):
         self._etcd, self._stream = etcd, stream
         self._syncing = False
-        self._view = model.Member(etcd.store.changes, RELEASE)
+        self._view = model.Member(stream.member.store.changes, RELEASE)
         self._view.revision = stream.member.revision
         self._service = model.Stream(self._view, etcd.rng, races=False)
 
     def take(self, request):
-        self._service.handle(request)
+        asked = pb.WatchRequest.FromString(request)
+        # Rights are checked when a watch is created, and never again.
+        if asked.HasField("create") and (error := self._etcd.objection(self._stream, asked.create.key)):
+            code = error.failure.code.name.title().replace("_", "")
+            reason = f"rpc error: code = {code} desc = {error.failure.message}"
+            refusal = pb.WatchResponse(watch_id=-1, created=True, canceled=True, cancel_reason=reason)
+            refusal.header.revision = self._stream.member.revision
+            self._service.control.append(refusal)
+        else:
+            self._service.handle(request)
         self.applied()
 
     def applied(self):
@@ -37,7 +47,8 @@ class WatchSession:
             service.send_from_channel()
         while service.wire:
             response = service.wire.popleft()
-            response.header.member_id, response.header.raft_term = member.id, member.term
+            header = response.header
+            header.cluster_id, header.member_id, header.raft_term = self._etcd.id, member.id, member.term
             self._stream.reply(response.SerializeToString())
 
     def _sync(self):
@@ -65,7 +76,7 @@ class RenewalSession:
 
     def _serve_next(self):
         if self._queue:
-            self._etcd.serve(_Renewal(self._stream.member, self._queue[0], self._answered))
+            self._etcd.serve(_Renewal(self._stream, self._queue[0], self._answered))
 
     def _answered(self, result):
         self._stream.reply(result)
@@ -76,10 +87,11 @@ class RenewalSession:
 
 class _Renewal:
     path, method = "/etcdserverpb.Lease/LeaseKeepAlive", "LeaseKeepAlive"
-    metadata, ended = (), False
+    ended = is_direct = False
 
-    def __init__(self, member, request, answered):
-        self.member, self.request, self._answered = member, request, answered
+    def __init__(self, stream, request, answered):
+        self.member, self.request, self._answered = stream.member, request, answered
+        self.metadata = tuple(pair for pair in stream.metadata if pair[0] == "token")
 
     def reply(self, result):
         if not self.ended:

@@ -8,6 +8,7 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.watch import model
 
 _ABSENT = pb.KeyValue()
+_SORT_TARGETS = ("key", "version", "create_revision", "mod_revision", "value")
 _RELATIONS = {
     pb.Compare.EQUAL: operator.eq,
     pb.Compare.NOT_EQUAL: operator.ne,
@@ -42,13 +43,22 @@ def writes(txn):
     return any(not op.HasField("range") for op in itertools.chain(txn.success, txn.failure))
 
 
+def is_serializable(txn):
+    return all(op.range.serializable for op in itertools.chain(txn.success, txn.failure))
+
+
+def first_key(txn):
+    op = next(itertools.chain(txn.success, txn.failure), None)
+    return getattr(op, op.WhichOneof("kind")).key if op else None
+
+
 class Store:
     def __init__(self, on_commit=lambda: None):
         self.history = [{}, {}]
         """The keys at each revision."""
         self.changes = model.Store()
         """The same history as events, which is how watches see it."""
-        self._on_commit = on_commit
+        self.on_commit = on_commit
         self.compacted = 0
         self.leases = set()
 
@@ -61,6 +71,34 @@ class Store:
         if keys is not self.history[-1]:
             self._commit(keys)
         return reply
+
+    def copy(self, revision):
+        """Another store, with this history up to `revision`."""
+        twin = Store()
+        twin.history, twin.leases = self.history[: revision + 1], set(self.leases)
+        twin.changes.revision = revision
+        twin.changes.events.update({r: events for r, events in self.changes.events.items() if r <= revision})
+        return twin
+
+    def repeat(self, events):
+        """Make the changes that another store has made, under this one's next revision."""
+        keys = self.history[-1].copy()
+        for event in events:
+            old = keys.pop(event.kv.key, None)
+            if event.type == event.PUT:
+                put = pb.PutRequest(key=event.kv.key, value=event.kv.value)
+                keys[put.key] = self._put(put, old, self.revision + 1)
+        self._commit(keys)
+
+    def put(self, key, value=b""):
+        self.apply(pb.TxnRequest(success=[pb.Op(put=pb.PutRequest(key=key, value=value))]))
+
+    def continues(self, other, revision):
+        """Whether it has the other's history up to that revision."""
+        return (
+            min(self.revision, other.revision) >= revision
+            and self.history[revision] == other.history[revision]
+        )
 
     def revoke(self, lease):
         self.leases.discard(lease)
@@ -81,7 +119,7 @@ class Store:
                 kind = pb.Event.PUT if key in keys else pb.Event.DELETE
                 kv = keys.get(key) or pb.KeyValue(key=key, mod_revision=revision)
                 self.changes.events[revision].append(pb.Event(type=kind, kv=kv, prev_kv=before.get(key)))
-        self._on_commit()
+        self.on_commit()
 
     def evaluate(self, txn, revision):
         """The reply, without headers, and the keys afterwards, if `txn` ran at `revision`."""
@@ -91,7 +129,7 @@ class Store:
             result = reply.responses.add()
             match op.WhichOneof("kind"):
                 case "range":
-                    result.range.CopyFrom(self._range(op.range, keys))
+                    result.range.CopyFrom(self._range(op.range, keys, revision))
                 case "put":
                     put = op.put
                     old = keys.get(put.key)
@@ -111,22 +149,30 @@ class Store:
                     raise NotImplementedError(kind)
         return reply, keys
 
-    def _range(self, read, keys):
-        if read.revision > self.revision:
+    def _range(self, read, keys, revision):
+        if read.revision > revision:
             raise refusal(Code.OUT_OF_RANGE, "mvcc: required revision is a future revision")
         if 0 < read.revision < self.compacted:
             raise refusal(Code.OUT_OF_RANGE, "mvcc: required revision has been compacted")
         found = _select(read, self.history[read.revision] if read.revision else keys)
-        return pb.RangeResponse(count=len(found), kvs=[] if read.count_only else found)
+        if read.count_only:
+            return pb.RangeResponse(count=len(found))
+        kvs = [kv for kv in found if not 0 < read.max_create_revision < kv.create_revision]
+        kvs.sort(key=operator.attrgetter(_SORT_TARGETS[read.sort_target]), reverse=read.sort_order == 2)
+        shown = kvs[: read.limit or None]
+        reply = pb.RangeResponse(count=len(found), kvs=shown, more=len(shown) < len(kvs))
+        for kv in reply.kvs if read.keys_only else ():
+            kv.ClearField("value")
+        return reply
 
     def _put(self, put, old, revision):
-        if put.ignore_lease and not old:
+        if (put.ignore_lease or put.ignore_value) and not old:
             raise refusal(Code.INVALID_ARGUMENT, "key not found")
         if put.lease and put.lease not in self.leases:
             raise refusal(Code.NOT_FOUND, "requested lease not found")
         return pb.KeyValue(
             key=put.key,
-            value=put.value,
+            value=old.value if put.ignore_value else put.value,
             create_revision=old.create_revision if old else revision,
             mod_revision=revision,
             version=old.version + 1 if old else 1,
@@ -138,7 +184,7 @@ def _select(span, keys):
     start, end = span.key, span.range_end
     if not end:
         return [keys[start]] if start in keys else []
-    return [keys[key] for key in sorted(keys) if start <= key < end]
+    return [keys[key] for key in sorted(keys) if start <= key and (key < end or end == b"\0")]
 
 
 def _holds(compare, keys):

@@ -14,7 +14,8 @@ from etcd_retry_proxy._core.retry.ledger import Ledger
 from etcd_retry_proxy._core.streams.base import StreamState
 from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
 from tests.simulation import faults
-from tests.simulation.schedule import Schedule
+from tests.simulation.play import Play
+from tests.simulation.schedule import calls, schedule
 from tests.support import run
 
 SIMULATE = (sys.executable, "-m", "tests.simulation")
@@ -28,7 +29,7 @@ async def test_no_schedule_breaks_a_promise(pytestconfig):
     # Schedules that stopped reaching these would pass without proving anything.
     reached = {line.split(maxsplit=1)[1] for line in output.splitlines()}
     assert reached >= {
-        *(fault.__name__ for fault in (*faults.PASSING, *faults.GRAY, *faults.DESTROYING_PROOF)),
+        *(faults.name_of(fault) for fault in (*faults.PASSING, *faults.GRAY, *faults.DESTROYING_PROOF)),
         *(f"retry: {reason}" for reason in ("connection_lost", "proposal_dropped", "stuck", "fenced")),
         *(f"retry: {reason}" for reason in ("learner_behind", "too_many_learners")),
         *(f"doubt: {resolution}" for resolution in ("applied", "not_applied", "unresolved")),
@@ -41,11 +42,11 @@ async def test_no_schedule_breaks_a_promise(pytestconfig):
 
 async def test_seed_replays_exactly_in_another_process(pytestconfig):
     def schedules(**options):
-        return [Schedule(seed, **options).run() for seed in range(6)]
+        return [Play(schedule(seed), **options).run() for seed in range(6)]
 
     traced = await asyncio.to_thread(schedules, traced=True)
-    first = [schedule.trace for schedule in traced]
-    assert [schedule.trace for schedule in await asyncio.to_thread(schedules, traced=True)] == first
+    first = [play.trace for play in traced]
+    assert [play.trace for play in await asyncio.to_thread(schedules, traced=True)] == first
     # The search runs without a trace, and the replay with one.
     assert [s.seen for s in await asyncio.to_thread(schedules)] == [s.seen for s in traced]
 
@@ -128,6 +129,8 @@ def promotion_that_lost_its_leader_counts_as_refused(patch):
 
 AMPLE = {"retry_window": 30, "max_held_calls": 4096}
 PLAIN, RECEIPTS = {**AMPLE, "exactly_once": False}, {**AMPLE, "exactly_once": True}
+WATCHING = {**PLAIN, "users": "watcher callers=1"}
+JOINS = {**PLAIN, "users": "joiners=2"}
 HASTY = {"exactly_once": False, "retry_window": 0.05}
 
 
@@ -144,12 +147,17 @@ HASTY = {"exactly_once": False, "retry_window": 0.05}
         (held_call_keeps_its_place, faults.kill, PLAIN, "leaked held calls"),
         (attempt_outlives_its_call, faults.lost_request, PLAIN, "leaked attempts"),
         (watch_is_created_with_no_quorum_read, faults.partition, PLAIN, "not Fresh"),
-        (reader_that_catches_up_is_forgotten, faults.overload, PLAIN, "never got"),
+        (reader_that_catches_up_is_forgotten, faults.overload, WATCHING, "never got"),
         (upstream_outlives_its_stream, faults.overload, PLAIN, "leaked attempts"),
         (unanswered_renewal_is_not_sent_again, faults.kill, PLAIN, "out of turn"),
-        (lost_add_is_sent_again, faults.late_delivery, PLAIN, "(MemberAdd): applied twice"),
-        (lost_add_is_taken_for_made, faults.lost_request, PLAIN, "false result: the member list"),
-        (promotion_that_lost_its_leader_counts_as_refused, faults.overload, PLAIN, "(MemberPromote): false"),
+        (lost_add_is_sent_again, faults.late_delivery, JOINS, "(MemberAdd): applied twice"),
+        (lost_add_is_taken_for_made, faults.lost_request, JOINS, "false result: the member list"),
+        (
+            promotion_that_lost_its_leader_counts_as_refused,
+            faults.overload,
+            JOINS,
+            "(MemberPromote): false",
+        ),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -158,10 +166,10 @@ async def test_planted_bug_is_caught_and_replays_from_its_seed(monkeypatch, plan
 
     def search():
         for seed in range(1000):
-            violations = Schedule(seed, only=[fault], **flags).run().violations
+            violations = Play(calls(seed, [fault], **flags)).run().violations
             if any(complaint in violation for violation in violations):
                 print("caught by seed", seed)
-                assert Schedule(seed, only=[fault], **flags).run().violations == violations
+                assert Play(calls(seed, [fault], **flags)).run().violations == violations
                 return
         pytest.fail(f"no schedule said {complaint!r}")
 

@@ -4,37 +4,20 @@ import asyncio
 import gc
 import random
 from collections import Counter
-from functools import cache
 
-from etcd_retry_proxy._calls.service import Proxy
-from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core import records
-from etcd_retry_proxy._core.address import parse_endpoint
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.etcd import Etcd
 from tests.simulation.network import Network
-
-# The port is the member's number. Nothing is dialled.
-_ENDPOINTS = tuple(parse_endpoint(f"http://127.0.0.1:{number}") for number in (1, 2, 3))
-
-
-@cache
-def _settings(**flags):
-    return Settings(endpoints=_ENDPOINTS, **flags)
-
-
-class _OrderedSet(dict):
-    def add(self, item):
-        self[item] = None
-
-    def discard(self, item):
-        self.pop(item, None)
+from tests.simulation.sidecar import Sidecar
 
 
 class World:
     """A subclass tells the `story`. Only a `traced` world writes down what happens in it."""
 
     patience_seconds = 60
+    size = 3
+    """The number of members at the start."""
 
     def __init__(self, seed, *, traced=False):
         self.seed, self._traced = seed, traced
@@ -49,6 +32,24 @@ class World:
 
     def flags(self):
         return {}
+
+    def set_up(self):
+        self.add_sidecar(**self.flags())
+
+    def add_sidecar(self, machines=None, on_reply=None, **flags):
+        self.log("{}", flags)
+        sidecar = Sidecar(self, machines or tuple(self.network.machines), on_reply, flags)
+        self.sidecars.append(sidecar)
+        sidecar.start()
+        return sidecar
+
+    @property
+    def proxy(self):
+        return self.sidecars[0].proxy
+
+    @property
+    def settings(self):
+        return self.sidecars[0].settings
 
     async def story(self):
         raise NotImplementedError
@@ -74,29 +75,23 @@ class World:
 
     async def _main(self):
         self.started_at = self.loop.time()
-        self.etcd = Etcd(self.rng, self.log, self._applied)
+        ids = {number: number for number in range(1, self.size + 1)}
+        self.etcd = Etcd(self.rng, self.log, self.applied, ids)
         self.network = Network(self.etcd, self._sent)
-        flags = self.flags()
-        self.log("{}", flags)
-        self.settings = _settings(**flags)
-        self.proxy = Proxy(self.settings, self.network.dial, self._emit, random.Random(self.seed))
-        # A set of callbacks is called in the order of their memory addresses, which no seed could replay.
-        members = self.proxy._context.members
-        members.listeners = _OrderedSet.fromkeys(sorted(members.listeners, key=lambda it: it.__qualname__))
-        running = asyncio.create_task(self.proxy.run())
+        self.sidecars = []
+        self.set_up()
         try:
             async with asyncio.timeout(self.patience_seconds):
                 await self.story()
-                await self._expect_rest()
+                await asyncio.sleep(0.25)
+                self.expect_no_attempts(self.users)
+                for sidecar in self.sidecars:
+                    await self._expect_rest(sidecar.proxy)
         except TimeoutError:
-            self.violations.append(
-                f"stuck: {self.patience_seconds} s on, a call, a stream or the proxy still waits"
-            )
+            self.violations.append("stuck: a call, a stream or the proxy still waits")
         self.judge()
-        if running.done():
-            self.violations.append(f"the proxy stopped: {running.exception()!r}")
-        running.cancel()
-        await asyncio.wait([running])
+        for sidecar in self.sidecars:
+            await sidecar.remove()
         await asyncio.sleep(0.001)
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         self._expect_none("tasks after the end", sorted(task.get_coro().__qualname__ for task in tasks))
@@ -112,11 +107,8 @@ class World:
             await asyncio.sleep(step)
         return bool(holds)
 
-    async def _expect_rest(self):
+    async def _expect_rest(self, proxy):
         """With its clients gone, the proxy must hold on to nothing."""
-        proxy = self.proxy
-        await asyncio.sleep(0.25)
-        self.expect_no_attempts(self.users)
         await proxy.drain()
 
         def held():
@@ -142,11 +134,11 @@ class World:
             self.log("sent: {}", call)
             self.users[call.tag].sent(call, self.loop.time())
 
-    def _applied(self, call, change):
+    def applied(self, call, change):
         if call.tag:
             self.users[call.tag].applied.append(change)
 
-    def _emit(self, record):
+    def emitted(self, sidecar, record):
         match record:
             case records.CallEnded():
                 return
@@ -154,7 +146,7 @@ class World:
                 if self._traced:
                     states = " ".join(endpoint.state for endpoint in record.endpoints)
                     leader = record.leader_id or "none"
-                    self.log("proxy: {}; leader {}, writable={}", states, leader, record.writable)
+                    self.log("{}: {}; leader {}, writable={}", sidecar, states, leader, record.writable)
                 return
             case records.Retried():
                 self.seen[f"retry: {record.reason}"] += 1
@@ -163,9 +155,18 @@ class World:
             case records.WriteDoubted():
                 subject = "doubt of a change" if "Member" in record.method else "doubt"
                 self.seen[f"{subject}: {record.resolution}"] += 1
-            case records.Restored() | records.Problem(what="internal error"):
+            case records.Restored() if not self.may_seem_restored():
+                self.violations.append(f"false restore: the proxy reported {record}")
+            case records.Problem(what="internal error"):
                 self.violations.append(f"the proxy reported {record}")
-        self.log("proxy: {}", record)
+        self.log("{}: {}", sidecar, record)
+
+    def complain(self, violation):
+        self.log("VIOLATION: {}", violation)
+        self.violations.append(violation)
+
+    def may_seem_restored(self):
+        return False
 
     def log(self, template, *values):
         if self._traced:
