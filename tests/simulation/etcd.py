@@ -10,6 +10,7 @@ from functools import cache
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation import auth
+from tests.simulation.lists import ListSession
 from tests.simulation.member import Entry, Member
 from tests.simulation.roster import CHANGES, Roster
 from tests.simulation.sessions import RenewalSession, WatchSession
@@ -19,6 +20,7 @@ from tests.simulation.watch.model import CLUSTER_ID
 _SLOW_DISK_SECONDS = 0.3
 _HAS_LEADER = ("hasleader", "true")
 _KEY_METHODS = ("Range", "Put", "DeleteRange", "Txn")
+_SESSIONS = {"Watch": WatchSession, "LeaseKeepAlive": RenewalSession, "RangeStream": ListSession}
 _COUNT_OF_NOTHING = pb.RangeRequest(key=b"health", count_only=True).SerializeToString()
 """The commonest call by far. Nobody writes that key, so the reply is a bare header."""
 
@@ -183,7 +185,7 @@ class Etcd:
         match call.method:
             case "Status":
                 leader = member.leader.id if member.leader else 0
-                status = _status(leader, member.term, self.first_index + member.index)
+                status = _status(member.version, leader, member.term, self.first_index + member.index)
                 call.reply(self.objection(call, None) or self.header_of(member) + status)
             case "Range" if call.request == _COUNT_OF_NOTHING:
                 self._read(call, lambda revision: b"", b"health")
@@ -219,9 +221,7 @@ class Etcd:
             if _HAS_LEADER in stream.metadata and member.leader is None:
                 stream.reply(refusal(Code.UNAVAILABLE, "no leader"))
                 return
-            member.sessions[stream] = (WatchSession if stream.method == "Watch" else RenewalSession)(
-                self, stream
-            )
+            member.sessions[stream] = _SESSIONS[stream.method](self, stream)
         session = member.sessions[stream]
         self._once_token_is_applied(stream, lambda: stream.ended or session.take(request))
 
@@ -393,9 +393,9 @@ def _header(cluster_id, member_id, term, revision):
 
 
 @cache
-def _status(leader_id, term, index):
+def _status(version, leader_id, term, index):
     """What a member says of itself, without asking the others."""
     status = pb.StatusResponse(
-        version="3.6.17", leader=leader_id, raft_term=term, raft_index=index, raft_applied_index=index
+        version=version, leader=leader_id, raft_term=term, raft_index=index, raft_applied_index=index
     )
     return status.SerializeToString()

@@ -16,6 +16,7 @@ class Member:
     """Whom it takes for the leader."""
     listed = ()
     """The number of changes in the member list that it last saw, and that list."""
+    version = "3.6.17"
     path_bytes = math.inf
     """The largest message that gets through between it and the proxy."""
     dead = frozen = isolated = overloaded = slow_disk = False

@@ -145,7 +145,10 @@ class Stream(Call):
     writable = True
 
     def __init__(self, link, path, metadata, deadline, sink):
-        super().__init__(link, path, metadata, deadline, sink.on_message, sink.on_end)
+        def on_end(failure):
+            sink.on_end(None if failure.code is Code.OK else failure)
+
+        super().__init__(link, path, metadata, deadline, sink.on_message, on_end)
         self._inbox, self._outbox, self._paused = deque(), deque(), False
         self._last_out = self._last_in = 0
         link.admit(self)
@@ -155,6 +158,9 @@ class Stream(Call):
             self._last_out = self.link.network.travel(
                 self._loop.outside, self._arrive, request, after=self._last_out
             )
+
+    def half_close(self):
+        """No member waits for it."""
 
     def cut_with(self, cutter):
         """Memory is never short here."""
