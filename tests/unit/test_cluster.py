@@ -3,10 +3,13 @@
 import pytest
 
 from etcd_retry_proxy._core.cluster import silence
-from etcd_retry_proxy._core.cluster.identity import Identity
-from etcd_retry_proxy._core.cluster.member import Member, Probe, Report, State
+from etcd_retry_proxy._core.cluster.liveness import Probe
+from etcd_retry_proxy._core.cluster.report import Report, Roster, State
 from etcd_retry_proxy._core.cluster.state import Cluster
-from etcd_retry_proxy._core.retry.methods import Route
+from etcd_retry_proxy._core.cluster.view import Route
+from etcd_retry_proxy._core.timing import Timing
+
+ALL = frozenset((1, 2, 3))
 
 
 class Story:
@@ -14,42 +17,44 @@ class Story:
 
     def __init__(self, listed=(1, 2, 3)):
         names = [str(n) for n in listed]
-        self.cluster = Cluster(names, Identity(names, pinned=None, remembered=None), 0)
+        self.cluster = Cluster(names, Timing(), 0)
         self.now, self.revision = 0.0, 10
         self.said = {n: {"leader_id": 2, "term": 5} for n in listed}
         self.latency = {(n, probe): 0.0 for n in listed for probe in Probe}
         self.lacks = dict.fromkeys(listed, 0)
         """How many revisions each member has lost."""
-        self.members = {n: Member(str(n), self.report(n)) for n in listed}
-        self._marks = {}
-        for member in self.members.values():
-            self.cluster.connected(member, 0)
+        self.members, self._marks = {}, {}
+        for n in listed:
+            self.restart(n)
         self.run(2)
 
     def report(self, n):
-        return Report(cluster_id=9, member_id=n, **self.said[n])
+        return Report(cluster_id=9, member_id=n, roster=Roster(ALL, ALL), **self.said[n])
 
     def run(self, seconds):
         for _ in range(round(seconds * 10)):
             self.now += 0.1
             for (n, probe), latency in self.latency.items():
-                if (member := self.members[n]) in self.cluster.members:
+                if member := self.cluster.endpoints[str(n)].member:
                     self._probe(member, probe, latency)
 
     def _probe(self, member, probe, latency):
-        if probe not in member.asked_at:
-            self._marks[member, probe] = self.cluster.ask(member, probe, self.now)
-        if member.waited(probe, self.now) < latency:
+        cluster = self.cluster
+        if probe not in member.liveness.asked_at:
+            send = cluster.status_sent if probe is Probe.STATUS else cluster.read_sent
+            self._marks[member, probe] = send(member, self.now)
+        if (took := member.liveness.waited(probe, self.now)) < latency:
             return
-        report = self.report(member.id)
+        report, mark = self.report(member.id), self._marks[member, probe]
         if probe is Probe.STATUS:
-            self.cluster.status_answered(member, report, self.now)
+            cluster.status_answered(member, report, mark, took=took, now=self.now)
         elif report.leader_id and not report.is_learner:
-            mark = self._marks[member, probe]
             revision = self.revision - self.lacks[member.id]
-            self.cluster.read_passed(member, mark, revision=revision, term=report.term, now=self.now)
+            cluster.read_passed(member, mark, revision=revision, term=report.term, now=self.now)
+            if cluster.history.wants_count(member):
+                member.revisions.counted(holds_data=True)
         else:
-            self.cluster.read_failed(member, "refused")
+            member.liveness.read_failed(by_new_leader=False)
         self.cluster.refresh(self.now)
 
     def delay(self, members, probes=tuple(Probe), seconds=float("inf")):
@@ -65,11 +70,11 @@ class Story:
         self.cluster.refresh(self.now)
 
     def restart(self, n):
-        self.members[n] = Member(str(n), self.report(n))
+        self.members[n] = self.cluster.new_member(str(n), self.report(n))
         self.cluster.connected(self.members[n], self.now)
 
     def route(self, route):
-        return (member := self.cluster.routes[route]) and member.id
+        return (member := self.cluster.view.routes[route]) and member.id
 
     @property
     def ejected(self):
@@ -82,7 +87,7 @@ def test_writes_go_to_the_leader_and_reads_to_the_first_voter():
     story.said[1]["is_learner"] = True
     story.run(0.1)
     assert story.route(Route.FIRST) == 2
-    assert story.members[1] not in story.cluster.routes.values()
+    assert story.members[1] not in story.cluster.view.routes.values()
 
 
 def test_status_goes_to_the_lowest_version_and_else_the_leader():
@@ -122,11 +127,11 @@ def test_follower_that_stalls_while_it_answers_comes_back_as_slow():
 def test_write_that_a_departing_leader_acknowledges_counts_unless_a_restore_came_between():
     story = Story()
     story.kill(2)
-    story.cluster.saw_revision(story.members[2], 11)
+    story.cluster.history.replied(story.members[2], 11)
     assert story.cluster.revision == 11
     story.run(3)
-    assert story.cluster.epoch.number == 1
-    story.cluster.saw_revision(story.members[2], 12)
+    assert story.cluster.view.epoch.number == 1
+    story.cluster.history.replied(story.members[2], 12)
     assert story.cluster.revision == 10
 
 
@@ -181,7 +186,7 @@ def test_cut_off_member_does_not_inflate_the_term():
     story = Story()
     story.said[1] |= {"leader_id": 0, "term": 99}
     story.run(1)
-    assert (story.cluster.term, story.route(Route.LEADER), story.ejected) == (5, 2, {1})
+    assert (story.cluster.view.term, story.route(Route.LEADER), story.ejected) == (5, 2, {1})
 
 
 def test_deposed_leader_that_does_not_know_it_gets_no_writes():
@@ -209,28 +214,56 @@ def test_restore_is_a_read_below_a_revision_seen_before_it_was_sent():
     story = Story()
     story.delay([1, 2, 3], seconds=0.25)
     story.run(0.1)
-    story.cluster.saw_revision(story.members[2], 50)  # While the reads are on their way.
+    story.cluster.history.replied(story.members[2], 50)  # While the reads are on their way.
     story.run(0.3)
-    assert story.cluster.epoch.number == 0
-    story.run(1)
-    epoch = story.cluster.epoch
+    assert story.cluster.view.epoch.number == 0
+    story.run(1.5)
+    epoch = story.cluster.view.epoch
     assert (epoch.number, epoch.first_revision, epoch.lost_revision) == (1, 10, 50)
 
 
-def test_diverged_member_stays_out_through_a_restart_until_its_reads_have_long_agreed():
+@pytest.mark.parametrize("restarts", [False, True])
+def test_diverged_member_stays_out_until_its_reads_have_long_agreed(restarts):
     story = Story()
     story.lacks[1] = 2
     story.restart(1)
-    story.run(1)
+    story.run(30)
     assert (story.members[1].state, story.route(Route.FIRST)) == (State.DIVERGED, 2)
     story.lacks[1] = 0
-    story.run(30)
-    assert story.route(Route.FIRST) == 2
-    story.restart(1)
+    if restarts:
+        story.restart(1)
     story.run(9)
     assert story.route(Route.FIRST) == 2
     story.run(2)
-    assert (story.route(Route.FIRST), story.cluster.epoch.number) == (1, 0)
+    assert (story.route(Route.FIRST), story.cluster.view.epoch.number) == (1, 0)
+
+
+def test_one_stale_read_holds_a_member_back_until_its_next():
+    story = Story()
+    story.lacks[1] = 2
+    story.run(0.1)
+    assert (story.route(Route.FIRST), story.ejected) == (2, set())
+    story.lacks[1] = 0
+    story.run(0.1)
+    assert story.route(Route.FIRST) == 1
+
+
+def test_with_no_quorum_local_reads_go_to_the_member_that_has_applied_most():
+    story = Story()
+    for n, index in (1, 40), (2, 50), (3, 50):
+        story.said[n]["applied_index"] = index
+    story.kill(2)
+    story.elect(0, 5, among=[1, 3])
+    story.run(2)
+    assert (story.route(Route.LOCAL), story.route(Route.BACKUP)) == (3, 3)
+    assert not story.cluster.view.quorum_is_lost
+    story.run(2)
+    assert story.cluster.view.quorum_is_lost
+
+
+def test_durations_that_are_out_of_order_are_refused():
+    with pytest.raises(ValueError, match="overdue, stall"):
+        Timing(stall=0.1)
 
 
 def seconds_until(story, state):
@@ -269,14 +302,14 @@ def test_nobody_is_blamed_until_an_open_list_has_shown_its_size(busy, megabytes,
     cluster, sent_at = story.cluster, story.now
 
     def verdicts():
-        return story.members[busy].state is State.SLOW, cluster.leader_is_slow
+        return story.members[busy].state is State.SLOW, cluster.view.leader_is_slow
 
-    cluster.list_sent("list", sent_at)
+    cluster.lists.sent("list", sent_at)
     story.delay([busy], [Probe.READ], 0.35)
     story.run(8)
     assert verdicts() == (False, False)
     cluster.long_reply(sent_at, megabytes << 20, story.now)
-    cluster.list_ended("list")
+    cluster.lists.ended("list")
     story.run(0.1)
     assert verdicts() == (blamed, blamed and busy == 2)
 
@@ -285,15 +318,15 @@ def test_lists_that_overlap_without_end_do_not_shield_a_slow_member():
     story = Story()
     story.delay([1], [Probe.READ], 0.35)
     for number in range(8):
-        story.cluster.list_sent(number, story.now)
-        story.cluster.list_ended(number - 2)
+        story.cluster.lists.sent(number, story.now)
+        story.cluster.lists.ended(number - 2)
         story.run(0.5)
     assert story.members[1].state is State.SLOW
 
 
 def test_list_that_is_never_answered_shields_a_slow_member_for_ten_seconds_each_time():
     story = Story()
-    story.cluster.list_sent("list", story.now)
+    story.cluster.lists.sent("list", story.now)
     for _ in range(2):
         story.delay([1], [Probe.READ], 0.35)
         assert 12 <= seconds_until(story, State.SLOW) < 13

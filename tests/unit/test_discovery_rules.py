@@ -6,6 +6,8 @@ import pytest
 
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.cluster.discovery import discovered
+from etcd_retry_proxy._core.cluster.history import Memory
+from etcd_retry_proxy._core.cluster.report import Roster
 from etcd_retry_proxy._members.saved_members import SavedMembers
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -25,6 +27,15 @@ FORMAT_1 = """\
   ]
 }
 """
+WITH_HISTORY = json.loads(FORMAT_1) | {
+    "history": {
+        "revision": 64,
+        "term": 3,
+        "members": ["a", "b"],
+        "voters": ["a"],
+        "left": {"f": ["0"], "cdf818194e3a8c32": ["c", "d"]},
+    }
+}
 SAVED = [parse_endpoint(REMOTE), parse_endpoint("https://[2001:db8::3]:2379")]
 
 
@@ -82,21 +93,33 @@ def test_member_that_advertises_the_proxy_does_not_make_it_call_itself():
 )
 def test_format_1_is_read(tmp_path, text):
     saved, problems = load(tmp_path, text)
-    assert (saved.cluster_id, saved.endpoints, problems) == (0xCDF818194E3A8C32, SAVED, [])
+    assert (saved.memory, saved.endpoints, problems) == (Memory(0xCDF818194E3A8C32), SAVED, [])
 
 
 async def test_format_1_is_written(tmp_path):
     folder, problems = tmp_path / "new", []
-    await SavedMembers(folder, [parse_endpoint(SEED)], problems.append).save(0xCDF818194E3A8C32, SAVED)
+    await SavedMembers(folder, [parse_endpoint(SEED)], problems.append).save(
+        Memory(0xCDF818194E3A8C32), SAVED
+    )
     assert ({file.name: file.read_text() for file in folder.iterdir()}, problems) == (
         {"members.json": FORMAT_1},
         [],
     )
 
 
+async def test_history_is_read_and_written(tmp_path):
+    ours = 0xCDF818194E3A8C32
+    roster, left = Roster(frozenset((0xA, 0xB)), frozenset((0xA,))), {(0xF, 0), (ours, 0xC), (ours, 0xD)}
+    saved, problems = load(tmp_path, json.dumps(WITH_HISTORY))
+    assert (saved.memory, problems) == (Memory(ours, roster, 64, 3, left), [])
+    await SavedMembers(tmp_path / "new", [parse_endpoint(SEED)], problems.append).save(saved.memory, SAVED)
+    assert json.loads((tmp_path / "new" / "members.json").read_text()) == WITH_HISTORY
+
+
 @pytest.mark.parametrize(
     "text",
     [
+        json.dumps(WITH_HISTORY).replace('["c", "d"]', "7"),
         "",
         FORMAT_1[:60],
         b"\xff\0\xfe",
@@ -106,11 +129,21 @@ async def test_format_1_is_written(tmp_path):
         FORMAT_1.replace("192.0.2.2:2379", "192.0.2.2:port"),
         FORMAT_1.replace("127.0.0.1", "192.0.2.9"),
     ],
-    ids=["empty", "cut short", "binary", "no object", "later format", "bad ID", "bad URL", "other seeds"],
+    ids=[
+        "bad history",
+        "empty",
+        "cut short",
+        "binary",
+        "no object",
+        "later format",
+        "bad ID",
+        "bad URL",
+        "other seeds",
+    ],
 )
 def test_unusable_file_is_reported_and_ignored(tmp_path, text):
     saved, (problem,) = load(tmp_path, text)
-    assert (saved.cluster_id, saved.endpoints) == (None, [])
+    assert (saved.memory, saved.endpoints) == (None, [])
     assert str(tmp_path / "members.json") in problem.detail
 
 
@@ -122,5 +155,5 @@ def test_saved_plaintext_url_is_ignored_when_the_seeds_use_tls(tmp_path):
 async def test_folder_that_cannot_be_written_is_reported(tmp_path):
     (tmp_path / "file").touch()
     problems = []
-    await SavedMembers(tmp_path / "file", [parse_endpoint(SEED)], problems.append).save(1, SAVED)
+    await SavedMembers(tmp_path / "file", [parse_endpoint(SEED)], problems.append).save(Memory(1), SAVED)
     assert problems[-1].what == "cannot save the member list"

@@ -105,7 +105,7 @@ async def test_list_counts_as_unanswered_until_its_reply_or_its_cancellation(ser
         request = pb.RangeRequest(key=b"a", **fields).SerializeToString()
         return served.proxy.call(methods.RANGE.path, Caller(), request, served)
 
-    unanswered = served.proxy._context.world.cluster._bulk.unanswered
+    unanswered = served.proxy._context.world.cluster.lists.unanswered
     read()
     lists = [read(range_end=b"b", serializable=serializable) for _ in range(2)]
     assert len(unanswered) == 2

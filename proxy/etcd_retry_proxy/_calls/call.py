@@ -8,7 +8,7 @@ import math
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
-from etcd_retry_proxy._core.cluster.slowness import LONG_REPLY_BYTES
+from etcd_retry_proxy._core.cluster.latency import LONG_REPLY_BYTES
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Attempt, Delivery, Wait

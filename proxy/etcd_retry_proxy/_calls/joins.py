@@ -1,13 +1,16 @@
 """Carries out membership changes. `_core/retry/membership.py` decides each step."""
 
 import asyncio
+import contextlib
 import math
+
+from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._calls.awaiting import deliver
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.records import CallEnded, Resolution, WriteDoubted
-from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Delivery
 from etcd_retry_proxy._core.retry.membership import (
     Ask,
@@ -22,6 +25,7 @@ from etcd_retry_proxy._core.retry.membership import (
 )
 from etcd_retry_proxy._core.rpc import Failure, Reply, RpcError
 from etcd_retry_proxy._members.links import catch_up
+from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 
 def change_members(client: ClientCall, turn: asyncio.Lock) -> None:
@@ -90,12 +94,21 @@ class _JoinCall:
             context.world, step.method, step.plan, step.request, client.caller, context.now(), story
         )
         delivery.attempt_seconds = step.attempt_seconds
-        result = await deliver(context, delivery)
+        self._spare_removed_member(step)
+        try:
+            result = await deliver(context, delivery)
+        finally:
+            self._spare_removed_member(step)
         client.story.trouble = client.story.trouble or story.trouble
         self._last_member = delivery.last_member
         if isinstance(result, Reply):
             return Result(context.now(), result.body)
         return Result(context.now(), b"", result, delivery.ledger.in_doubt, delivery.last_failure)
+
+    def _spare_removed_member(self, step: Ask) -> None:
+        if step.method is methods.MEMBER_REMOVE:
+            with contextlib.suppress(DecodeError):  # etcd words the refusal.
+                self._context.members.removing(pb.MemberRequest.FromString(step.request).id)
 
     async def _take_turn(self, until: float) -> Failure | None:
         try:

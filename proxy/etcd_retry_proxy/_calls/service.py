@@ -18,7 +18,6 @@ from etcd_retry_proxy._calls.locks import UNARY_RECIPES, Locks
 from etcd_retry_proxy._calls.passthrough import ServerStream, UnknownMethod
 from etcd_retry_proxy._calls.streams import Streams
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.cluster.identity import Identity
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.summary import why_no_leader
 from etcd_retry_proxy._core.records import CallEnded, Emit, Levels
@@ -41,8 +40,9 @@ class Proxy:
     def __init__(self, settings: Settings, dial: Dial, emit: Emit, rng: random.Random) -> None:
         saved = SavedMembers(settings.state_dir, settings.endpoints, emit) if settings.state_dir else None
         names = [str(endpoint) for endpoint in settings.endpoints]
-        identity = Identity(names, pinned=settings.cluster_id, remembered=saved.cluster_id if saved else None)
-        members = Members(settings, Cluster(names, identity, asyncio.get_running_loop().time()), emit)
+        now, memory = asyncio.get_running_loop().time(), saved.memory if saved else None
+        cluster = Cluster(names, settings.timing, now, pinned=settings.cluster_id, memory=memory)
+        members = self.members = Members(settings, cluster, emit)
         context = self._context = Context(settings, members, emit, rng)
         self._discovery = Discovery(members, dial, saved)
         self._slots = SlotKeeper(members, self._own_call, rng) if settings.exactly_once else None

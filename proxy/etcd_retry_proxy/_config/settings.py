@@ -6,6 +6,7 @@ from typing import Literal
 
 from etcd_retry_proxy._config.ciphers import check_cipher_suites
 from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.timing import Timing
 
 DEFAULT_LISTEN = "http://127.0.0.1:23790"
 DEFAULT_METRICS_LISTEN = "127.0.0.1:23791"
@@ -66,6 +67,9 @@ class Settings:
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     slow_call: float = 1
 
+    timing: Timing = field(default_factory=Timing)
+    max_slots: int = 1024
+    """These two have no flag."""
     warnings: tuple[str, ...] = ()
     """Likely mistakes in the environment, which do not stop the proxy."""
 

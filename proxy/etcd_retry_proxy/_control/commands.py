@@ -1,7 +1,12 @@
 """What the proxy does for each command on the control socket. See `server.Handler` for their form."""
 
+import contextlib
+from collections.abc import Iterator
+
 from etcd_retry_proxy._calls.service import Proxy
+from etcd_retry_proxy._control.protocol import ControlError
 from etcd_retry_proxy._control.server import Handler
+from etcd_retry_proxy._members import operating
 from etcd_retry_proxy._telemetry.telemetry import Telemetry
 
 
@@ -11,6 +16,18 @@ class Commands:
     def __init__(self, proxy: Proxy, telemetry: Telemetry) -> None:
         self._proxy = proxy
         self._telemetry = telemetry
+
+    async def accept(self, endpoint: str) -> str:
+        with _as_control_error():
+            return operating.accept(self._proxy.members, endpoint)
+
+
+@contextlib.contextmanager
+def _as_control_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ControlError(str(error)) from None
 
 
 def handlers_of(commands: Commands) -> dict[str, Handler]:

@@ -33,7 +33,9 @@ class Proxy:
         listen: str = "http",
         env: Mapping[str, str] | None = None,
         ready: bool = True,
+        program: Sequence[str] = (sys.executable, "-m", "etcd_retry_proxy"),
     ) -> None:
+        self._program = program
         self.endpoints = endpoints if isinstance(endpoints, str) else ",".join(endpoints)
         self.flags = list(flags)
         self.env = dict(env or {})
@@ -67,7 +69,7 @@ class Proxy:
         return self._process
 
     async def start(self, *, ready: bool = True) -> None:
-        serve = [sys.executable, "-m", "etcd_retry_proxy", "serve", f"--endpoints={self.endpoints}"]
+        serve = [*self._program, "serve", f"--endpoints={self.endpoints}"]
         listeners = [f"--listen={self.url}", f"--metrics-listen={self.metrics_listen}"]
         self._process = Process([*serve, *listeners, *self.flags], self.folder / "proxy.log", self.env)
         await self._wait_for("/readyz" if ready else "/status", 30)

@@ -1,24 +1,30 @@
 """The links to every member, and the only writer of `Cluster`, which chooses among them."""
 
 import asyncio
+import shlex
 from collections.abc import Callable, Iterable
-from typing import Final
 
-from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.cluster.member import NEVER, Member
-from etcd_retry_proxy._core.cluster.state import CALM_SECONDS, Cluster
+from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN, Settings
+from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.summary import describe, levels
+from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.records import Emit, MemberLevels, Restored
-from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._core.retry.outcomes import ANSWER, Verdict
+from etcd_retry_proxy._core.timing import NEVER
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-_PAUSED_SECONDS: Final = 0.05
-"""A timer this late means that the proxy was not running."""
-_FRESH_SECONDS: Final = 0.02
-"""Overdue calls come by the thousand, and share one refresh."""
+
+class _Listeners(dict[Callable[[], None], None]):
+    """A set that keeps its order, so that a simulation can be replayed."""
+
+    def add(self, listener: Callable[[], None]) -> None:
+        self[listener] = None
+
+    def discard(self, listener: Callable[[], None]) -> None:
+        self.pop(listener, None)
 
 
 class Members:
@@ -26,21 +32,23 @@ class Members:
         self.settings = settings
         self.loop = asyncio.get_running_loop()
         self.cluster = cluster
-        self.listeners: set[Callable[[], None]] = set()
+        self.listeners = _Listeners()
         """Called when a route, the term, the epoch or a member's state changes, or a member is ejected."""
-        self.summary = describe(cluster)
+        admin = settings.metrics_listen.authority if settings.metrics_listen else DEFAULT_METRICS_LISTEN
+        self._own_flags = "" if admin == DEFAULT_METRICS_LISTEN else f" --metrics-listen={shlex.quote(admin)}"
+        self.summary = describe(cluster, self._own_flags)
         self.emit = emit
         self._now = self.loop.time
         self._links: dict[Member | None, MemberLinks] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._announced: object = None
-        self._epoch = cluster.epoch
         self._refreshed_at = NEVER
-        self.probe_pause = CALM_SECONDS
+        self._removed_at: dict[int, float] = {}
+        self.probe_pause = cluster.timing.probe_calm
         emit(self.summary)
 
     def route(self, route: Route) -> MemberLinks | None:
-        return self._links.get(self.cluster.routes[route])
+        return self._links.get(self.cluster.view.routes[route])
 
     def links_of(self, member: Member) -> MemberLinks:
         """The links of a member that a route names, or that is serving."""
@@ -53,25 +61,40 @@ class Members:
         """
         cluster = self.cluster
         if seconds is not None:
-            (member.writes if write else member.reads).fresh.append(seconds)
+            (member.latency.writes if write else member.latency.reads).fresh.append(seconds)
         if header.member_id != member.report.member_id:
-            member.behind_balancer |= bool(header.member_id)
-        if header.revision > cluster.revision:
-            cluster.saw_revision(member, header.revision)
-        if header.raft_term > cluster.term:
+            cluster.saw_member(member, header.member_id)
+        if header.revision > cluster.history.revision:
+            cluster.history.replied(member, header.revision)
+        if header.raft_term > cluster.view.term:
             self._saw_new_term(header.raft_term)
 
     def answered_stale(self, member: Member) -> None:
-        """Its linearizable reply had a lower revision than `cluster.revision` had when the call was sent."""
-        self._contradicted(member)
+        """Its linearizable reply had a lower revision than one that was seen before the call was sent."""
+        self._probe_again(member)
 
     def attempt_failed(self, member: Member, verdict: Verdict) -> None:
         if verdict is not ANSWER:
             self.cluster.attempt_failed(member)
         if verdict.stale_view:
-            self._contradicted(member)
+            self._probe_again(member)
         else:
             self.probe_now()
+
+    def removing(self, member_id: int) -> None:
+        """A MemberRemove is about to go out, or has just ended."""
+        now = self._now()
+        self._removed_at = {id_: at for id_, at in self._removed_at.items() if self.spared_until(id_) > now}
+        self._removed_at[member_id] = now
+
+    def spared_until(self, member_id: int) -> float:
+        """No Status may go to it before this time: etcd panics in one once it has applied its own removal."""
+        return self._removed_at.get(member_id, NEVER) + self.cluster.timing.removal
+
+    def accept(self, member: Member) -> None:
+        self.cluster.history.accept(member, self.cluster.view.members, self._now())
+        self.probe_now()
+        self.refresh()
 
     def overdue(self, links: MemberLinks, link: Link, sent_at: float, write: bool = False) -> None:
         """A call has waited on `link` since `sent_at`. This repeats for as long as it waits."""
@@ -81,26 +104,29 @@ class Members:
         if link is links.calls:
             links.check_due.set()
             self.cluster.call_overdue(member, sent_at, write=write, now=now)
-            newly_in_doubt = member is self.cluster.routes[Route.SURE_LEADER] and member.in_doubt(now)
-            if newly_in_doubt or now - self._refreshed_at >= _FRESH_SECONDS:
+            # Overdue calls come by the thousand, and share one refresh.
+            if (
+                self._lead_is_unconfirmed(now)
+                or now - self._refreshed_at >= self.cluster.timing.probe_leaderless
+            ):
                 self.refresh()
 
     def woke(self, due_at: float) -> float:
         """A timer has fired, at the time returned. A pause of the proxy's own is no member's fault."""
-        if (now := self._now()) - due_at > _PAUSED_SECONDS:
+        if (now := self._now()) - due_at > self.cluster.timing.own_pause:
             self.cluster.excuse(due_at, now)
         return now
 
     def link_silent(self, links: MemberLinks, link: Link, *, silent: bool) -> None:
         """Whether the link keeps a cheap question waiting."""
-        if link is links.calls and links.member.calls_link_silent != silent:
-            links.member.calls_link_silent = silent
+        if link is links.calls and links.member.liveness.calls_link_silent != silent:
+            links.member.liveness.calls_link_changed(silent=silent)
             self.refresh()
 
     def link_died(self, links: MemberLinks, link: Link, why: str) -> None:
         """Fail the calls that wait on it, but for locks, and use none of the member's links again."""
         self._retire(links.member.endpoint)
-        self.cluster.link_died(links.member.endpoint, why, self._now())
+        self.cluster.disconnected(links.member.endpoint, why, self._now(), in_silence=True)
         self.probe_now()
         self.refresh()
         link.abandon()
@@ -109,14 +135,20 @@ class Members:
         self.cluster.long_reply(sent_at, size, self._now())
 
     def _saw_new_term(self, term: int) -> None:
-        now, sure_leader = self._now(), self.cluster.routes[Route.SURE_LEADER]
+        now = self._now()
         self.cluster.saw_term(term, now)
         self.probe_now()
-        if sure_leader is not None and sure_leader.in_doubt(now):
+        if self._lead_is_unconfirmed(now):
             self.refresh()
 
-    def _contradicted(self, member: Member) -> None:
-        already, member.contradicted_at = member.contradicted, self._now()
+    def _lead_is_unconfirmed(self, now: float) -> bool:
+        """Whether the view still sends writes to a leader that should get no more."""
+        leader = self.cluster.view.routes[Route.SURE_LEADER]
+        return leader is not None and not leader.liveness.is_confirmed(leader.latency.overdue, now)
+
+    def _probe_again(self, member: Member) -> None:
+        already = member.liveness.awaits_probes
+        member.liveness.surprised_a_call(self._now())
         self.probe_now()
         if not already:
             self.refresh()
@@ -147,23 +179,23 @@ class Members:
 
     def refresh(self) -> None:
         cluster, now = self.cluster, self._now()
-        was_sure, self._refreshed_at = cluster.routes[Route.SURE_LEADER], now
+        before, self._refreshed_at = cluster.view, now
         cluster.refresh(now)
+        view = cluster.view
         last_pause, self.probe_pause = self.probe_pause, cluster.probe_pause(now)
-        if self.probe_pause < last_pause or (was_sure and not cluster.routes[Route.SURE_LEADER]):
+        lost_lead = before.routes[Route.SURE_LEADER] and not view.routes[Route.SURE_LEADER]
+        if self.probe_pause < last_pause or lost_lead:
             self.probe_now()
-        if cluster.epoch is not self._epoch:
-            self._epoch = cluster.epoch
-            self.emit(Restored(cluster.epoch.first_revision, cluster.epoch.lost_revision))
-        if (described := describe(cluster)) != self.summary:
+        if view.epoch is not before.epoch:
+            self.emit(Restored(view.epoch.first_revision, view.epoch.lost_revision))
+        if (described := describe(cluster, self._own_flags)) != self.summary:
             self.summary = described
             self.emit(described)
         news = (
             # The hedge's target comes and goes with each probe, and nothing waits for it.
-            [member for route, member in cluster.routes.items() if route is not Route.SECOND],
-            cluster.term,
-            cluster.epoch,
-            [(m, m.state, m.ejected) for m in cluster.members],
+            [member for route, member in view.routes.items() if route is not Route.SECOND],
+            (view.term, view.epoch, view.quorum_is_lost),
+            [(m, m.state, m.ejected) for m in view.members],
         )
         if news != self._announced:
             self._announced = news

@@ -1,13 +1,16 @@
 """The questions that the proxy asks one member."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Final
 
 from etcd_retry_proxy._asking import ask, first_message
-from etcd_retry_proxy._core.cluster.member import Report
+from etcd_retry_proxy._config.settings import Settings
+from etcd_retry_proxy._core.cluster.history import EMPTY_REVISION
+from etcd_retry_proxy._core.cluster.report import Report, Roster
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.records import Problem
-from etcd_retry_proxy._core.retry import methods
+from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
 from etcd_retry_proxy._core.versions import Version, parse_version
 from etcd_retry_proxy._members.links import QUORUM_READ, was_answered
@@ -16,9 +19,9 @@ from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-# Past etcd's own request timeout, which is 15 s with a 5 s election timeout.
-_TIMEOUT_SECONDS: Final = 20.0
 _ALARMS: Final = ("NOSPACE", "CORRUPT")
+_FIRST_KEY: Final = b"\0"
+_NO_END: Final = b"\0"
 _DEFAULT_QUOTA_BYTES: Final = 2 << 30
 _EMPTY_WATCH: Final = pb.WatchRequest(
     create=pb.WatchCreateRequest(key=b"b", range_end=b"a")
@@ -33,18 +36,26 @@ class Probes:
     def __init__(self, members: Members, link: Link) -> None:
         self._members = members
         self._link = link
+        self._timeout = members.cluster.timing.probe_timeout
         self._login = Login(members, self._send)
 
-    async def status(self) -> Report:
+    async def report(self) -> tuple[Report, float]:
+        """Also returns how long the Status call took.
+
+        The member's own list comes first, because etcd panics in Status once it has applied its own removal
+        (`IsLocalMemberLearner`, server/etcdserver/api/membership/cluster.go).
+        """
+        roster, now = await self._roster(), self._members.loop.time
+        sent_at = now()
         try:
-            status = await self._login.call(methods.STATUS, b"")
+            report = _report(await self._login.call(methods.STATUS, b""))
         except RpcError as error:
             if not was_answered(error):
                 raise
             header = await self.header()
             self._members.emit(_BLIND)
-            return Report(header.cluster_id, header.member_id, None, header.raft_term)
-        return _report(status)
+            report = Report(header.cluster_id, header.member_id, None, header.raft_term, header.revision)
+        return replace(report, roster=roster), now() - sent_at
 
     async def quorum_read(self) -> pb.Header:
         try:
@@ -56,20 +67,53 @@ class Probes:
                 raise
         return await self.header()
 
-    async def member_list(self) -> pb.MemberListResponse | None:
-        """The member's own list, if it will show it. A learner will not."""
+    async def holds_data(self, revision: int) -> bool:
+        """Whether it has any key that is no receipt. `revision` is one that it has shown."""
+        prefixes = sorted({self._members.settings.receipt_prefix.encode(), Settings.receipt_prefix.encode()})
+        start = _FIRST_KEY
         try:
-            return pb.MemberListResponse.FromString(await self._login.call(methods.MEMBER_LIST, b""))
-        except RpcError:
-            return None
+            for prefix in prefixes:
+                if start < prefix and await self._count(start, prefix):
+                    return True
+                start = max(start, prefix[:-1] + bytes([prefix[-1] + 1]))
+            return bool(await self._count(start, _NO_END))
+        except RpcError as error:
+            if not was_answered(error):
+                raise
+            return revision > EMPTY_REVISION  # Auth is on, which no wiped member has.
+
+    async def _count(self, key: bytes, range_end: bytes) -> int:
+        request = pb.RangeRequest(key=key, range_end=range_end, count_only=True).SerializeToString()
+        return pb.RangeResponse.FromString(
+            await self._login.call(methods.RANGE, request, (HAS_LEADER,))
+        ).count
+
+    async def _roster(self) -> Roster | None:
+        try:
+            return _roster(await self._login.call(methods.MEMBER_LIST, b""))
+        except RpcError as error:
+            if was_answered(error) or error.failure.message == outcomes.LEARNER:
+                return None
+            raise
 
     async def header(self) -> pb.Header:
         """Who the member is and how far it has come. The refusal of an empty watch says so, to anyone."""
-        refusal = await first_message(self._link, methods.WATCH.path, _EMPTY_WATCH, (), _TIMEOUT_SECONDS)
+        refusal = await first_message(self._link, methods.WATCH.path, _EMPTY_WATCH, (), self._timeout)
         return pb.Reply.FromString(refusal).header
 
     async def _send(self, method: methods.Method, request: bytes, metadata: Metadata) -> bytes:
-        return await ask(self._link, method.path, request, metadata, _TIMEOUT_SECONDS)
+        return await ask(self._link, method.path, request, metadata, self._timeout)
+
+
+@lru_cache
+def _roster(reply: bytes) -> Roster:
+    listed = pb.MemberListResponse.FromString(reply)
+    ids = frozenset(entry.id for entry in listed.members)
+    if listed.header.member_id not in ids:
+        raise ConnectionError("its member has been removed")
+    return Roster(
+        ids, frozenset(entry.id for entry in listed.members if not entry.is_learner), listed.members
+    )
 
 
 @lru_cache  # A member that has applied nothing since repeats its Status to the byte.
@@ -81,6 +125,7 @@ def _report(reply: bytes) -> Report:
         member_id=status.header.member_id,
         leader_id=status.leader,
         term=status.raft_term,
+        revision=status.header.revision,
         version=version,
         is_learner=status.is_learner,
         applied_index=status.raft_applied_index,

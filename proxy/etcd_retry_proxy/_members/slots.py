@@ -19,12 +19,8 @@ from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._waiting import wait_for_event
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-MAX_SLOTS: Final = 1024
 _BATCH: Final = 32
 _SPARE: Final = 4
-_LEASE_SECONDS: Final = 60
-_RENEW_SECONDS: Final = 5.0
-_SHRINK_SECONDS: Final = 30.0
 _AFTER_ERROR_SECONDS: Final = 0.2
 _REVOKE_SECONDS: Final = 2.0
 
@@ -43,6 +39,7 @@ class SlotKeeper:
     def __init__(self, members: Members, send: Send, random: Random) -> None:
         self._members = members
         self._now = members.loop.time
+        self._timing, self._max_slots = members.settings.timing, members.settings.max_slots
         self.login = Login(members, send)
         self.prefix = members.settings.receipt_prefix.encode()
         self.waiting: dict[Callable[[], None], None] = {}
@@ -90,7 +87,7 @@ class SlotKeeper:
                 await asyncio.sleep(self._adapt_to(error.failure))
             else:
                 self._slots.obstacle = None
-                await wait_for_event(self._work, _RENEW_SECONDS)
+                await wait_for_event(self._work, self._timing.slot_renewal)
 
     async def close(self) -> None:
         """Remove every slot. If etcd cannot be reached, they expire."""
@@ -114,13 +111,13 @@ class SlotKeeper:
 
     async def _upkeep(self) -> None:
         slots = self._slots
-        if slots.lease_id and self._now() - self._renewed_at >= _RENEW_SECONDS:
+        if slots.lease_id and self._now() - self._renewed_at >= self._timing.slot_renewal:
             # One request and a half-close make a unary call of it.
             renewed = await self.login.call(_own(methods.KEEP_ALIVE), self._lease_request())
             if pb.LeaseResponse.FromString(renewed).ttl <= 0:
                 slots.lose_lease()
             self._renewed_at = self._now()
-        if self._now() - self._shrunk_at >= _SHRINK_SECONDS:
+        if self._now() - self._shrunk_at >= self._timing.slot_shrink:
             slots.shrink(keep=_BATCH)
             self._shrunk_at = self._now()
         # One batch a round, so that a long queue of either kind cannot starve the other, or the lease.
@@ -131,13 +128,13 @@ class SlotKeeper:
             del slots.retired[: len(keys)]
             self._work.set()
         if not slots.lease_id:
-            grant = pb.LeaseGrantRequest(ttl=_LEASE_SECONDS).SerializeToString()
+            grant = pb.LeaseGrantRequest(ttl=self._timing.slot_lease).SerializeToString()
             slots.lease_id = pb.LeaseResponse.FromString(
                 await self.login.call(_own(methods.LEASE_GRANT), grant)
             ).id
             self._renewed_at = self._now()
-        if len(slots.free) <= _SPARE and len(slots) < MAX_SLOTS and not self._closed:
-            await self._create(min(self._batch, MAX_SLOTS - len(slots)))
+        if len(slots.free) <= _SPARE and len(slots) < self._max_slots and not self._closed:
+            await self._create(min(self._batch, self._max_slots - len(slots)))
             self._work.set()
 
     async def _create(self, count: int) -> None:
@@ -172,7 +169,7 @@ class SlotKeeper:
             Problem("cannot create receipt slots; writes follow the default rules", failure.message)
         )
         self._serve_waiting()
-        return _RENEW_SECONDS
+        return self._timing.slot_renewal
 
     def _lease_request(self) -> bytes:
         return pb.LeaseRequest(id=self._slots.lease_id).SerializeToString()

@@ -6,12 +6,11 @@ import random
 import re
 from collections import Counter
 
-from etcd_retry_proxy._core.cluster import endpoint
 from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._lab.relay import Relay
 from tests.etcd.linearizability.history import recording
 from tests.support import eventually
-from tests.support.patching import replaced_constants
+from tests.support.tuned import tuned
 
 MODES = {"default": (), "exactly-once": ("--exactly-once",)}
 _PUT = re.compile(rb"(plain|guarded)-\d+-\d+")
@@ -20,7 +19,7 @@ _PUT = re.compile(rb"(plain|guarded)-\d+-\d+")
 _ANY_CALL = re.compile(rb"/[0-9a-f]{8}/\d")
 _PATIENCE_SECONDS = 60
 # Every member relapses here, so the proxies would soon avoid each for minutes, and stop moving between them.
-_SHORT_PENALTIES = {"_LONGEST_PENALTY_SECONDS": 5.0}
+_SHORT_PENALTIES = tuned(longest_penalty=5)
 
 
 class Rig:
@@ -42,11 +41,12 @@ class Rig:
 
     async def __aenter__(self):
         async with contextlib.AsyncExitStack() as stack:
-            env = stack.enter_context(replaced_constants(endpoint, _SHORT_PENALTIES))
             for group in (self.steady, self.mortal):
                 for mode, flags in MODES.items():
                     relay = await stack.enter_async_context(Relay(self.cluster.urls))
-                    group[mode] = await stack.enter_async_context(Proxy(relay.endpoints, *flags, env=env))
+                    group[mode] = await stack.enter_async_context(
+                        Proxy(relay.endpoints, *flags, program=_SHORT_PENALTIES)
+                    )
                     self._relays[group[mode]] = relay
             self._stack = stack.pop_all()
         return self

@@ -1,5 +1,8 @@
 """What the membership tests ask of a proxy."""
 
+import json
+import re
+import shlex
 import sys
 
 from tests.support import eventually, run
@@ -12,9 +15,28 @@ async def endpoints(proxy):
     return {endpoint["endpoint"]: endpoint for endpoint in (await proxy.status())["endpoints"]}
 
 
+async def own_command(proxy, *arguments):
+    address = f"--metrics-listen={proxy.metrics_listen}"
+    return await run(sys.executable, "-m", "etcd_retry_proxy", *arguments, address, check=False)
+
+
 async def printed_status(proxy):
-    command = [sys.executable, "-m", "etcd_retry_proxy", "status", f"--metrics-listen={proxy.metrics_listen}"]
-    return (await run(*command, check=False)).stdout
+    return (await own_command(proxy, "status")).stdout
+
+
+async def advice(proxy, words):
+    """Wait for the line of advice that has these words."""
+
+    async def given():
+        return next((line for line in (await proxy.status())["advice"] if words in line), None)
+
+    return await eventually(given)
+
+
+async def follow_advice(line):
+    """Run the proxy's own command in it, as pasted."""
+    (arguments,) = re.findall("`etcd-retry-proxy (.*?)`", line)
+    return await run(sys.executable, "-m", "etcd_retry_proxy", *shlex.split(arguments))
 
 
 async def wait_for_states(proxy, expected):
@@ -29,3 +51,9 @@ async def wait_for_states(proxy, expected):
 
 def serving(members):
     return {member.url: "serving" for member in members}
+
+
+def remembered(state_dir):
+    file = state_dir / "members.json"
+    assert file.exists()
+    return json.loads(file.read_text()).get("history", {"revision": 0, "left": {}})

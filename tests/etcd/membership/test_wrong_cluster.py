@@ -5,9 +5,18 @@ import asyncio
 import pytest
 from grpc.aio import AioRpcError
 
-from tests.etcd.membership.looking import endpoints, printed_status, serving, wait_for_states
+from tests.etcd.membership.looking import (
+    advice,
+    endpoints,
+    follow_advice,
+    printed_status,
+    remembered,
+    serving,
+    wait_for_states,
+)
 from tests.support import eventually
 from tests.support.divergence import diverge
+from tests.support.tuned import tuned
 from tools import toolchain
 
 
@@ -116,13 +125,17 @@ async def test_one_restored_member_is_served_after_a_disaster_and_an_empty_one_i
     cluster, empty = await asyncio.gather(make_cluster(), make_cluster(1))
     first, *others = cluster.members
     options = ("--discover", f"--state-dir={tmp_path}")
-    running, restarted = await asyncio.gather(make_proxy(cluster), make_proxy(cluster, *options))
+    waiting, running, restarted = await asyncio.gather(
+        make_proxy(cluster, program=tuned(disaster=600)),
+        make_proxy(cluster, program=tuned(disaster=3)),
+        make_proxy(cluster, *options, program=tuned(disaster=3)),
+    )
     client = await connect(running)
     await client.put("key", "saved")
     snapshot = await cluster.snapshot()
     watch = client.watch()
     await watch.create("key")
-    await eventually((tmp_path / "members.json").exists)
+    await eventually(lambda: remembered(tmp_path)["revision"] > 1)
 
     await asyncio.gather(*(member.kill() for member in cluster.members), restarted.stop())
     # A third proxy remembers the same cluster, and finds an empty one, and later the restored one too.
@@ -132,13 +145,12 @@ async def test_one_restored_member_is_served_after_a_disaster_and_an_empty_one_i
     await cluster.restore(snapshot, [toolchain.path("restore-snapshot")], new_cluster_id=True)
 
     async def gives_the_step(proxy, member, why):
-        step = f"restart the proxy with --cluster-id={(await member.status()).header.cluster_id:x}"
-        await eventually(lambda: step in proxy.logs())
-        printed = await printed_status(proxy)
-        assert step in printed
-        assert why in printed
+        step = f"etcd-retry-proxy accept {member.url}"
+        assert step in await advice(proxy, why)
+        assert step in proxy.logs()
+        assert step in await printed_status(proxy)
 
-    await gives_the_step(running, first, "30 s of silence")
+    await gives_the_step(waiting, first, "600 s of silence")
     for proxy in (running, restarted):
         assert (await (await connect(proxy)).kv("key", timeout=45)).value == b"saved"
     await assert_compacted(watch)
@@ -168,8 +180,8 @@ async def test_forced_member_is_not_mixed_with_old_members_that_are_up(cluster, 
     await wait_for_states(proxy, serving(old) | {forced.url: "split"})
 
 
-async def test_forced_member_is_served_while_the_old_members_are_down(cluster, make_proxy, connect):
-    proxy = await make_proxy(cluster)
+async def test_forced_member_is_accepted_and_the_old_members_never_take_over(cluster, make_proxy, connect):
+    proxy = await make_proxy(cluster, program=tuned(disaster=600))
     client, forced = await connect(proxy), await cluster.leader()
     await client.put("key", "before")
     # A forced member drops entries past its saved commit index, which reaches the disk with the next entry.
@@ -180,16 +192,13 @@ async def test_forced_member_is_served_while_the_old_members_are_down(cluster, m
     await asyncio.gather(*(member.kill() for member in old))
     await cluster.force_new_cluster(forced)
 
-    # It had every revision, so the watch simply goes on.
-    written = (await client.put("key", "forced side")).header
-    assert written.member_id == forced.id
-    assert [event.kv.value for event in await watch.events_until(written.revision)] == [b"forced side"]
-    assert await proxy.metric("restores_total") == 0
+    await follow_advice(await advice(proxy, "600 s of silence"))
+    await assert_compacted(watch)
+    assert (await client.put("key", "forced side")).header.member_id == forced.id
 
-    # If they come back as a majority they win, and clients are told that the history has changed.
     for member in old:
         member.start()
-    await assert_compacted(watch)
-    assert (await client.kv("key")).value == b"before"
-    await wait_for_states(proxy, serving(old) | {forced.url: "split"})
+    await advice(proxy, "has left it")
+    await wait_for_states(proxy, {member.url: "split" for member in old} | serving([forced]))
+    assert (await client.kv("key")).value == b"forced side"
     assert await proxy.metric("restores_total") == 1

@@ -12,10 +12,9 @@ from grpc.aio import AioRpcError
 from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._lab.relay import Relay
-from etcd_retry_proxy._members import slots
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, eventually
-from tests.support.patching import replaced_constants
+from tests.support.tuned import tuned
 from tools import toolchain
 
 RECEIPTS = b"/etcd-retry-proxy/"
@@ -97,15 +96,13 @@ async def one_member(*flags, version=None):
 
 
 @contextlib.asynccontextmanager
-async def open_rig(*flags, etcd_flags=(), version=None, constants=None):
-    """`constants` replaces some in the proxy's `slots` module, so that a test can reach them in seconds."""
+async def open_rig(*flags, etcd_flags=(), version=None, **tuning):
+    """`tuning` is for `tuned`."""
     async with contextlib.AsyncExitStack() as stack:
-        enter, env = stack.enter_async_context, {}
-        if constants:
-            env = stack.enter_context(replaced_constants(slots, constants))
+        enter = stack.enter_async_context
         cluster = await enter(one_member(*etcd_flags, version=version))
         relay = await enter(Relay(cluster.urls))
-        proxy = await enter(Proxy(relay.endpoints, "--exactly-once", *flags, env=env))
+        proxy = await enter(Proxy(relay.endpoints, "--exactly-once", *flags, program=tuned(**tuning)))
         rig = Rig(cluster, relay, proxy, await enter(Etcd(proxy.url)), await enter(Etcd(cluster.urls[0])))
         await eventually(rig.slots)
         yield rig

@@ -9,7 +9,7 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.etcd.receipts.rig import RECEIPTS, SETTLE, WRITE, assert_unknown, counts, refusal
 from tests.support import compare_mod, delete_op, eventually, exceeds, get_op, put_op, reaches
 
-SHORT_LEASE = {"_LEASE_SECONDS": 2, "_RENEW_SECONDS": 0.2}
+SHORT_LEASE = {"slot_lease": 2, "slot_renewal": 0.2}
 
 
 async def test_stored_format_stays_as_documented(rig, prefix):
@@ -90,7 +90,7 @@ async def test_without_the_flag_no_key_is_written_and_no_request_changed(
 
 
 async def test_slots_are_bounded_and_writes_beyond_them_still_succeed(own_rig):
-    rig = await own_rig("--max-held-calls=20", constants={"MAX_SLOTS": 3})
+    rig = await own_rig("--max-held-calls=20", max_slots=3)
     async with rig.counting():
         await asyncio.gather(*(rig.client.put("queued") for _ in range(20)))
 
@@ -124,7 +124,7 @@ async def test_slots_are_bounded_and_writes_beyond_them_still_succeed(own_rig):
 
 
 async def test_lease_lasts_while_renewed_and_its_expiry_gives_no_wrong_answer(own_rig):
-    rig = await own_rig(constants=SHORT_LEASE)
+    rig = await own_rig(**SHORT_LEASE)
     slots = await rig.tidy()
     clock = await rig.direct.grant(3)
 
@@ -151,7 +151,7 @@ async def test_lease_lasts_while_renewed_and_its_expiry_gives_no_wrong_answer(ow
 
 
 async def test_killed_proxy_s_slots_expire_and_take_its_late_write_with_them(own_rig):
-    rig = await own_rig(constants=SHORT_LEASE)
+    rig = await own_rig(**SHORT_LEASE)
     old = {slot.key for slot in await rig.tidy()}
     late, settle = rig.relay.delay_request(WRITE), rig.relay.delay_request(SETTLE, cut=False)
     call = asyncio.create_task(rig.client.put("key", "old"))
@@ -170,7 +170,7 @@ async def test_killed_proxy_s_slots_expire_and_take_its_late_write_with_them(own
 
 
 async def test_slots_that_a_burst_needed_are_deleted_afterwards(own_rig):
-    rig = await own_rig(constants={"_SHRINK_SECONDS": 1.5, "_RENEW_SECONDS": 0.2})
+    rig = await own_rig(slot_shrink=1.5, slot_renewal=0.2)
     at_rest = len(await rig.tidy())
 
     async def grew():

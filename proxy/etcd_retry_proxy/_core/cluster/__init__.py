@@ -1,1 +1,18 @@
-"""Who is healthy, who leads, which cluster this is, and where a call goes."""
+"""Who is healthy, who leads, which history this is, and where a call goes.
+
+There are three steps, in one direction. Trackers *observe*, and each has a verdict. One table *judges* the
+verdicts into a member's state. One function *routes* from the states. Read it in this order.
+
+| Module                  | Question that it answers                                             |
+|-------------------------|----------------------------------------------------------------------|
+| `report`                | What does a member say of itself?                                    |
+| `liveness`              | Does it answer, and does it have a quorum?                           |
+| `latency`, `samples`    | Is it much slower than another?                                      |
+| `revisions`             | Do its revisions agree with the others', and with what clients saw?  |
+| `member`, `endpoint`    | What is kept for one connection, and from one to the next?           |
+| `history`, `succession` | Is it part of the history that is served, and may another take over? |
+| `precedence`            | So what is its state?                                                |
+| `leadership`            | Who leads?                                                           |
+| `view`                  | Which member gets which call?                                        |
+| `state`                 | `Cluster` takes the events, and runs the three steps.                |
+"""

@@ -1,4 +1,4 @@
-"""What an operator should do now. The proxy changes nothing in the cluster by itself.
+"""What an operator should do now.
 
 Each text is logged when it first appears, so none holds a figure that keeps changing.
 """
@@ -6,18 +6,22 @@ Each text is logged when it first appears, so none holds a figure that keeps cha
 from collections.abc import Iterator
 from typing import Final
 
-from etcd_retry_proxy._core.cluster.identity import DISASTER_SECONDS, Refusal
-from etcd_retry_proxy._core.cluster.member import Member, State
+from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.cluster.succession import Refusal
+from etcd_retry_proxy._core.cluster.view import View
 
 _WHY_REFUSED: Final = {
-    Refusal.PINNED: "--cluster-id names another",
-    Refusal.SEEN_BESIDE: "it has answered beside the served cluster, which suggests a wrong address",
+    Refusal.TIE: "the endpoints hold different histories, and none has a majority",
+    Refusal.PINNED: "--cluster-id names another cluster, so change that flag too",
     Refusal.EMPTY: "it is empty, and clients would take that to mean that everything was deleted",
-    Refusal.ONE_OF_SEVERAL: "yet another cluster answers too",
-    Refusal.TOO_SOON: (
-        f"that takes {DISASTER_SECONDS:g} s of silence from the served cluster, and a quorum in this one"
-    ),
+    Refusal.LEFT: "the proxy has left it for another, whose writes it lacks",
+    Refusal.BLIND: "etcd's auth hides the member lists, so a restore cannot be told from a split",
+    Refusal.SEEN_BESIDE: "it has answered beside the served one, as after a wrong address or a split",
+    Refusal.ONE_OF_SEVERAL: "yet another history answers too",
+    Refusal.OLD_ANSWERS: "it has no majority, and a member of the served one still answers",
+    Refusal.TOO_SOON: "with no majority, that takes {disaster:g} s of silence from the served one",
 }
 _FOR_ALARM: Final = {
     "NOSPACE": (
@@ -31,56 +35,46 @@ _FOR_ALARM: Final = {
 }
 
 
-def advise(cluster: Cluster) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_advice(cluster)))
+def advise(cluster: Cluster, own_flags: str = "") -> tuple[str, ...]:
+    """`own_flags` is what one of our commands needs, after its arguments, to find this proxy."""
+    return tuple(dict.fromkeys(_advice(cluster, own_flags)))
 
 
-def _advice(cluster: Cluster) -> Iterator[str]:
-    members = cluster.members
-    if not cluster.serving:
-        yield from _to_serve_again(cluster, members)
-    for member in members:
+def _advice(cluster: Cluster, own_flags: str) -> Iterator[str]:
+    view, history = cluster.view, cluster.history
+    for side, refusal in history.refused:
+        why = _WHY_REFUSED[refusal].format(disaster=cluster.timing.disaster)
+        yield (
+            f"Cluster {side[0].report.cluster_id:x} at {', '.join(member.endpoint for member in side)} holds "
+            f"a history that is not served: {why}. If it is the right one, run "
+            f"`etcd-retry-proxy accept {side[0].endpoint}{own_flags}`."
+        )
+    for member in view.members:
         if member.state is State.DIVERGED:
-            yield (
-                f"Member {member.id:x} at {member.endpoint} has diverged from the others. Replace it: run "
-                f"`etcdctl member remove {member.id:x}`, delete its data and add it again."
-            )
-        if member.report.cluster_id == cluster.identity.cluster_id:
+            yield _for_diverged(member, outvoted=history.diverged[member.id])
+        if member.report.cluster_id == view.cluster_id:
             yield from (_FOR_ALARM[alarm] for alarm in member.report.alarms if alarm in _FOR_ALARM)
-    if cluster.leader_is_slow and cluster.leader is not None:
-        yield _for_slow_leader(cluster.leader, cluster.serving)
+    if view.leader_is_slow and view.leader is not None:
+        yield _for_slow_leader(view.leader, view)
 
 
-def _to_serve_again(cluster: Cluster, members: list[Member]) -> Iterator[str]:
-    if cluster.identity.refused:
-        for cluster_id, refusal in cluster.identity.refused.items():
-            yield (
-                f"The served cluster is silent. Cluster {cluster_id:x} answers, and it is not served: "
-                f"{_WHY_REFUSED[refusal]}. "
-                f"To serve it now, restart the proxy with --cluster-id={cluster_id:x}."
-            )
-    elif not any(member.state is State.SPLIT for member in members):
-        return
-    elif cluster.identity.cluster_id is None:
-        urls = {member.report.cluster_id: member.endpoint for member in members}
-        flags = ", or ".join(f"--cluster-id={id_:x} for the one at {url}" for id_, url in urls.items())
-        yield f"The endpoints belong to different clusters. Restart the proxy with {flags}."
-    else:
-        sides: dict[int | None, list[str]] = {}
-        for member in members:
-            if member.state is State.SPLIT and member.own_state() is State.SERVING:
-                sides.setdefault(member.report.leader_id, []).append(member.endpoint)
-        if sides:
-            yield (
-                "The cluster has been split, as by --force-new-cluster, and no side is served. To serve one, "
-                "stop the members of the other for good and restart the proxy with "
-                f"{', or '.join('--endpoints=' + ','.join(urls) for urls in sides.values())}."
-            )
+def _for_diverged(member: Member, *, outvoted: bool) -> str:
+    who = f"Member {member.id:x} at {member.endpoint}"
+    if not outvoted:
+        return (
+            f"{who} disagrees with the served history. Delete nothing until a majority shows which is right."
+        )
+    return (
+        f"{who} has diverged from the others. Replace it: run `etcdctl member remove {member.id:x}`, "
+        "delete its data and add it again."
+    )
 
 
-def _for_slow_leader(leader: Member, serving: list[Member]) -> str:
+def _for_slow_leader(leader: Member, view: View) -> str:
     slow = f"The leader, {leader.id:x} at {leader.endpoint}, is slow, and every write waits for it."
-    heirs = [m for m in serving if m.id != leader.id and m.state is State.SERVING and not m.behind_balancer]
+    heirs = [
+        m for m in view.serving if m.id != leader.id and m.state is State.SERVING and not m.behind_balancer
+    ]
     if not heirs:
         return f"{slow} Check its disk and CPU."
     return (

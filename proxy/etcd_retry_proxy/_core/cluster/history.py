@@ -1,21 +1,39 @@
-"""Whether the members still tell the story that clients have heard.
+"""Which history is served, and which members hold it. A history is a cluster ID and a line of revisions.
 
-A linearizable read never returns a lower revision than one seen before it was sent. A member whose read does
-so is *behind*, and serves nothing until the others show why. If the leader and a majority are behind too, the
-cluster was restored. If they are not, that member has diverged.
+A member cannot change its history without a restart. So each new connection must be *admitted* before it gets
+a call, and then keeps that trust until its reads go back or it leaves the member list. A member with a quorum
+that cannot be admitted is an *outsider*. It has diverged, or it belongs to another history, which
+`succession` may allow to take over.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from enum import Enum, auto
+from typing import Final
 
-from etcd_retry_proxy._core.cluster.identity import could_elect
-from etcd_retry_proxy._core.cluster.member import Behind, Member
+from etcd_retry_proxy._core.cluster.endpoint import Endpoint, share_of_voters
+from etcd_retry_proxy._core.cluster.liveness import Health, Probe
+from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.report import Roster
+from etcd_retry_proxy._core.cluster.revisions import Seen
+from etcd_retry_proxy._core.cluster.succession import Claim, Refusal, refusal_of, side_of, sides
+from etcd_retry_proxy._core.timing import Timing
 
-_WITNESS_SECONDS: Final = 2.0
-"""How long the silent members have to contradict those that are behind."""
-_PROBATION_SECONDS: Final = 10.0
-"""On a busy cluster, new writes hide a small lag from most single reads."""
+EMPTY_REVISION: Final = 1
+WHOLE_CLUSTER: Final = 0
+
+Name = tuple[int, int]
+"""A cluster ID, and a member ID or `WHOLE_CLUSTER`. etcd never gives a member ID out again."""
+
+
+class Belonging(Enum):
+    OURS = auto()
+    UNDECIDED = auto()
+    FOREIGN = auto()
+    SPLIT = auto()
+    DIVERGED = auto()
+    REMOVED = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,63 +46,341 @@ class Epoch:
     """The highest revision of the histories before it."""
 
 
-class Mark(NamedTuple):
-    """What had been seen when a read was sent."""
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """What a restarted proxy knows of the history that it served."""
 
-    epoch: int
-    revision: int
-    shown_by: Member | None
+    cluster_id: int
+    roster: Roster | None = None
+    revision: int = 0
+    """One that the history had reached, or 0 if only the cluster ID is known."""
+    term: int = 0
+    left: frozenset[Name] = frozenset()
 
 
-def fell_behind(member: Member, mark: Mark, now: float) -> None:
-    since = now if member.behind is None else member.behind.since
-    member.behind = Behind(since, member.read_sent_at, member.read_revision, mark.shown_by)
+class History:
+    def __init__(self, timing: Timing, now: float, *, pinned: int | None, memory: Memory | None) -> None:
+        if memory is None or pinned not in (None, memory.cluster_id):
+            memory = Memory(pinned or 0)
+        self._timing = timing
+        self.cluster_id = memory.cluster_id or None
+        self.roster = memory.roster
+        self.epoch = Epoch()
+        self.revision, self._term, self._index = memory.revision, memory.term, 0
+        """The highest that the served history has shown."""
+        self.diverged: dict[int, bool] = {}
+        """By member ID: whether a majority disagrees with it."""
+        self.refused: list[tuple[list[Member], Refusal]] = []
+        self._pinned = pinned is not None
+        self._chosen = memory.revision > 0
+        self._provisional = not self._chosen and (self._pinned or self.cluster_id is None)
+        """No majority has held the served history yet."""
+        self._first_answer_at = math.inf
+        self._quorum_at = now
+        self._admitted: set[Member] = set()
+        self._admitted_before: set[int] = set()
+        self._outsiders: dict[Member, float] = {}
+        """With the time since which each has been one."""
+        self._left = set(memory.left)
+        self._seen_beside: set[Name] = set()
 
+    @property
+    def memory(self) -> Memory | None:
+        if self.cluster_id is None:
+            return None
+        # Rounded down to a power of two, so that it seldom has to be saved.
+        revision = 1 << self.revision.bit_length() >> 1
+        return Memory(self.cluster_id, self.roster, revision, self._term, frozenset(self._left))
 
-def judge(passing: Sequence[Member], *, all_heard: bool, now: float) -> bool:
-    """Mark the members that have diverged, or return True if the cluster was restored.
+    # Events
 
-    `passing` are the members that pass their reads, and `all_heard` says that every endpoint is among them.
-    """
-    behind = [(member, member.behind) for member in passing if member.behind]
-    if not behind:
-        return False
-    witnesses = [member for member in passing if not member.behind and not member.diverged]
-    if could_elect([member for member, _ in behind]) and not any(map(_leads, witnesses)):
-        return True
-    for member, lapse in behind:
-        if member.diverged:
-            continue
-        since_then = [witness for witness in witnesses if witness.read_sent_at > lapse.since]
-        # A restore restarts every member. One that passed before and after, on one connection, rules it out.
-        if any(witness.first_passed_at <= lapse.sent_at for witness in since_then):
-            member.diverged = True
-        elif any(witness.first_passed_at < member.read_sent_at for witness in since_then):
-            return True  # It has caught up: other clients' writes hid the restore from the later reads.
-        elif not since_then and ((all_heard and not witnesses) or now - lapse.since > _WITNESS_SECONDS):
+    def before_read(self, member: Member, members: Sequence[Member]) -> Seen:
+        cluster_id = member.report.cluster_id
+        others = [m for m in members if m is not member and m.report.cluster_id == cluster_id]
+        served = (self.revision, self._term, self._index) if cluster_id == self.cluster_id else (0, 0, 0)
+        return Seen(self.epoch.number, *served, {m.revisions: m.revisions.highest for m in others})
+
+    def read_passed(self, member: Member, seen: Seen, *, revision: int, term: int, now: float) -> None:
+        if seen.epoch != self.epoch.number:
+            seen = Seen(self.epoch.number, 0, 0, 0, {})
+        admitted = member in self._admitted
+        member.revisions.read_passed(seen, revision=revision, term=term, admitted=admitted, now=now)
+
+    def replied(self, member: Member, revision: int) -> None:
+        """A member that has gone still answers its open writes, but they may be from before a restore."""
+        if member.served_in == self.epoch.number:
+            self.revision = max(self.revision, revision)
+            member.revisions.replied(revision)
+
+    def accept(self, member: Member, members: Sequence[Member], now: float) -> None:
+        """The operator says that this member holds the history to serve. It must have a quorum."""
+        side = side_of(member, [other for other in members if other.passes_reads])
+        self._follow(side, members, now)
+        for other in members:
+            if other.passes_reads and other not in side:
+                self._seen_beside.add(self._name(other))
+
+    # Verdicts
+
+    def update(self, endpoints: Collection[Endpoint], now: float) -> None:
+        members = [endpoint.member for endpoint in endpoints if endpoint.member is not None]
+        if not self._chosen:
+            self._choose_first(members, endpoints, now)
+        self._admitted = {member for member in members if member in self._admitted and self._stays(member)}
+        self._learn(members)
+        newcomers = [m for m in members if m not in self._admitted and self._has_quorum(m, now)]
+        for member in newcomers:
+            if self._may_join(member, members, endpoints, now):
+                self._admit(member)
+                self._learn(members)
+        if self._provisional and share_of_voters(self._admitted, endpoints) > 0.5:
+            self._provisional = False
+        self._outsiders = {
+            member: self._outsiders.get(member, now)
+            for member in newcomers
+            if member not in self._admitted and self._is_at_odds(member, members)
+        }
+        self._find_diverged(members, endpoints, now)
+        self._weigh_outsiders(members, endpoints, now)
+
+    def verdict(self, member: Member) -> Belonging:
+        if self.cluster_id not in (None, member.report.cluster_id):
+            return Belonging.FOREIGN
+        if member.id in self.diverged:
+            return Belonging.DIVERGED
+        if member in self._admitted:
+            return Belonging.UNDECIDED if member.revisions.latest_is_stale else Belonging.OURS
+        if any(member in side for side, _ in self.refused):
+            return Belonging.SPLIT
+        if not self.lists(member.id) and member.id in self._admitted_before:
+            return Belonging.REMOVED
+        # With no quorum there is nothing to compare. Its member list is all that can speak against it.
+        leaderless = member.liveness.verdict is Health.NO_LEADER
+        return Belonging.OURS if leaderless and not self._is_at_odds(member, ()) else Belonging.UNDECIDED
+
+    def lists(self, member_id: int) -> bool:
+        return self.roster is None or member_id in self.roster.ids
+
+    def wants_count(self, member: Member) -> bool:
+        """Whether the member should be asked if it holds any data."""
+        return member in self._outsiders and member.revisions.holds_data is None
+
+    # The first choice
+
+    def _choose_first(self, members: Sequence[Member], endpoints: Collection[Endpoint], now: float) -> None:
+        voters = [m for m in members if self._answers(m, now) and not m.report.is_learner]
+        found = sides([member for member in voters if self.cluster_id in (None, member.report.cluster_id)])
+        if found:
+            self._first_answer_at = min(self._first_answer_at, now)
+        unanimous = len(found) == 1 and now - self._first_answer_at >= self._timing.start_wait
+        for side in found:
+            if unanimous or share_of_voters(side, endpoints) > 0.5:
+                report = _furthest(side).report
+                self.cluster_id, self.roster, self._chosen = report.cluster_id, report.roster, True
+
+    # Admission
+
+    def _is_listed(self, member: Member) -> bool:
+        """Whether its cluster ID and the member lists place it in the served history."""
+        ours, theirs = self.roster, member.report.roster
+        if not self._chosen or member.report.cluster_id != self.cluster_id:
+            return False
+        if ours is None:
+            return self._name(member) not in self._left
+        return member.id in ours.ids and not (theirs and theirs.splits_from(ours))
+
+    def _stays(self, member: Member) -> bool:
+        if member.behind_balancer and not self._is_listed(member):
+            return False
+        same = member.report.cluster_id == self.cluster_id and self.lists(member.id)
+        return same and not member.revisions.is_behind
+
+    def _may_join(
+        self, member: Member, members: Sequence[Member], endpoints: Collection[Endpoint], now: float
+    ) -> bool:
+        revisions, timing = member.revisions, self._timing
+        if not self._is_listed(member) or revisions.latest_is_stale or revisions.is_behind:
+            return False
+        if member.liveness.status_sent_at < revisions.first_at:
+            return False  # Its raft index and its member list are from before it had caught up.
+        # Without lists, a forced member looks like a restarted one until it is seen to take our writes.
+        may_be_forced = member.report.roster is None and member.id in self._admitted_before
+
+        if witnesses := self._witnesses(members, max(revisions.first_at, now - timing.silence)):
+            if member.id in self.diverged and member.liveness.passing_for(now) < timing.probation:
+                return False
+            reads = 1 if member.id in self.diverged else 2
+            return (
+                any(revisions.agrees_with(witness.revisions) for witness in witnesses)
+                and not any(revisions.disputes(witness.revisions, reads) for witness in witnesses)
+                and not (may_be_forced and revisions.latest == revisions.first)
+            )
+
+        if self._is_at_odds(member, ()):
+            return False
+        answering = [other for other in self._admitted if self._answers(other, now)]
+        if may_be_forced and share_of_voters(answering, endpoints) > 0.5:
+            return False  # They may be electing a leader without it.
+        peers = [other for other in members if other.id != member.id and self._is_listed(other)]
+        if any(revisions.agrees_with(peer.revisions) for peer in peers):
             return True
-    return False
+        more_to_hear = any(endpoint.is_first_dial for endpoint in endpoints) or any(
+            peer.liveness.verdict in (Health.PASSING, Health.UNPROVEN) and not peer.report.is_learner
+            for peer in peers
+        )
+        return not any(revisions.disputes(peer.revisions, 1) for peer in peers) and (
+            not more_to_hear or now - revisions.first_at >= timing.start_wait
+        )
+
+    def _admit(self, member: Member) -> None:
+        self._admitted.add(member)
+        self._admitted_before.add(member.id)
+        self._seen_beside.discard(self._name(member))
+        self.diverged.pop(member.id, None)
+        member.revisions.admitted()
+
+    def _learn(self, members: Sequence[Member]) -> None:
+        """Only admitted members that have just passed a read speak for the history."""
+        witnesses = self._witnesses(members, -math.inf)
+        for member in witnesses:
+            self.revision = max(self.revision, member.revisions.latest)
+            self._term = max(self._term, member.revisions.term)
+            self._index = max(self._index, member.report.applied_index or 0)
+            self._quorum_at = max(self._quorum_at, member.liveness.read_sent_at)
+        # A Status from before the read may lack its list only because logging in needs a leader.
+        current = [m for m in witnesses if m.liveness.status_sent_at >= (m.liveness.passing_since or 0)]
+        if current:
+            self.roster = _furthest(current).report.roster
+
+    def _witnesses(self, members: Sequence[Member], since: float) -> list[Member]:
+        """The admitted members that have passed a read which was sent after that time."""
+        return [
+            member
+            for member in members
+            if member in self._admitted
+            and member.passes_reads
+            and member.liveness.read_sent_at > since
+            and not member.revisions.latest_is_stale
+        ]
+
+    # Outsiders
+
+    def _is_at_odds(self, member: Member, others: Sequence[Member]) -> bool:
+        return (
+            not self._is_listed(member)
+            or member.revisions.went_back
+            or member.id in self.diverged
+            or self._name(member) in self._seen_beside
+            or any(member.revisions.disputes(other.revisions) for other in others)
+        )
+
+    def _find_diverged(self, members: Sequence[Member], endpoints: Collection[Endpoint], now: float) -> None:
+        """One has diverged if it is in dispute, and the history lives on in at least as many members."""
+        for member, since in self._outsiders.items():
+            witnesses = self._witnesses(members, since)
+            against = [witness for witness in witnesses if member.revisions.disputes(witness.revisions)]
+            if not self._is_listed(member) or not (against or member.revisions.is_behind):
+                continue
+            rest = {m.id for m in members if self._has_quorum(m, now) and self._is_listed(m)}
+            ours = {witness.id for witness in witnesses} - {member.id}
+            if len(ours) >= len(rest - ours):
+                outvoted = (
+                    self.roster.has_majority({witness.id for witness in against})
+                    if self.roster
+                    else share_of_voters(against, endpoints) > 0.5
+                )
+                self.diverged[member.id] = outvoted or self.diverged.get(member.id, False)
+
+    def _weigh_outsiders(
+        self, members: Sequence[Member], endpoints: Collection[Endpoint], now: float
+    ) -> None:
+        self.refused = []
+        groups = sides([m for m, since in self._outsiders.items() if m.liveness.read_sent_at > since])
+        for side in groups:
+            since = min(self._outsiders[member] for member in side)
+            share, old_lives = share_of_voters(side, endpoints), self._quorum_at > since
+            listed = all(self._is_listed(member) for member in side)
+            if listed and share <= 0.5 and self._witnesses(members, now - self._timing.silence):
+                continue  # It has at most diverged.
+            if old_lives and not (listed and (self.roster or share == 1)):
+                self._seen_beside.update(self._name(member) for member in side)
+            claim = self._claim(side, members, share=share, rivals=len(groups) - 1, since=since, now=now)
+            if (refusal := refusal_of(claim, self._timing)) is None:
+                self._follow(side, members, now)
+                return
+            # A member that has just joined is on nobody's list for a moment.
+            if claim.seconds >= self._timing.start_wait:
+                self.refused.append((side, refusal))
+
+    def _claim(
+        self,
+        side: list[Member],
+        members: Sequence[Member],
+        *,
+        share: float,
+        rivals: int,
+        since: float,
+        now: float,
+    ) -> Claim:
+        report = side[0].report
+        same_id = report.cluster_id == self.cluster_id
+        names = {self._name(member) for member in side}
+        counts = {member.revisions.holds_data for member in side} - {None}
+        old = [member for member in members if member not in self._outsiders and self._is_listed(member)]
+        was_written = self.revision > EMPTY_REVISION or not self._chosen
+        only_diverged = share <= 0.5 and same_id and all(member.id in self.diverged for member in side)
+        return Claim(
+            share=share,
+            rivals=rivals,
+            seconds=now - since,
+            nothing_served=not self._chosen and (same_id or self.cluster_id is None),
+            breaks_pin=self._pinned and not same_id,
+            is_empty=was_written and (False in counts if counts else None),
+            was_left=bool(names & self._left),
+            was_seen_beside=bool(names & self._seen_beside) or only_diverged,
+            is_blind=same_id and report.roster is None,
+            has_our_members=report.roster is not None and all(self._is_listed(member) for member in side),
+            old_is_provisional=self._provisional,
+            old_is_connected=bool(old),
+            old_answers=any(self._answers(member, now) for member in old),
+            old_quorum_seconds=now - self._quorum_at,
+        )
+
+    def _follow(self, side: list[Member], members: Sequence[Member], now: float) -> None:
+        report = _furthest(side).report
+        new_ids = report.roster.ids if report.roster else {member.id for member in side}
+        if self.cluster_id == report.cluster_id:
+            old_ids = self.roster.ids if self.roster else self._admitted_before
+            self._left |= {(report.cluster_id, id_) for id_ in old_ids if id_ not in new_ids}
+        elif self.cluster_id is not None:
+            self._left.add((self.cluster_id, WHOLE_CLUSTER))
+        names = {(report.cluster_id, id_) for id_ in (WHOLE_CLUSTER, *new_ids)}
+        self._left -= names
+        self._seen_beside -= names
+
+        revision = min(member.revisions.latest for member in side)
+        if self.cluster_id is not None:
+            self.epoch = Epoch(self.epoch.number + 1, revision, max(self.revision, self.epoch.lost_revision))
+        self.cluster_id, self.roster = report.cluster_id, report.roster
+        self.revision, self._term, self._index, self._quorum_at = revision, 0, 0, now
+        self._chosen, self._provisional = True, False
+        self._admitted, self._admitted_before, self._outsiders = set(), set(), {}
+        self.diverged, self.refused = {}, []
+        for member in members:
+            member.revisions.history_changed(is_new_history=member in side)
+        for member in side:
+            self._admit(member)
+
+    def _name(self, member: Member) -> Name:
+        cluster_id = member.report.cluster_id
+        return cluster_id, member.id if cluster_id == self.cluster_id else WHOLE_CLUSTER
+
+    def _answers(self, member: Member, now: float) -> bool:
+        return member.liveness.waited(Probe.STATUS, now) < self._timing.silence
+
+    def _has_quorum(self, member: Member, now: float) -> bool:
+        return member.passes_reads and now - member.liveness.read_sent_at < self._timing.silence
 
 
-def start_over(members: Sequence[Member], *, same_side: bool) -> None:
-    """Those that were behind are now the measure.
-
-    A member that showed the lost revisions and is still connected was not restored, so it is ahead of the
-    others. Left in service, it would make them look restored again and again.
-    """
-    ahead = {member.behind.shown_by for member in members if member.behind and same_side}
-    for member in members:
-        member.diverged = member in ahead and not member.behind
-        member.behind, member.on_probation = None, False
-
-
-def end_probation(member: Member) -> None:
-    """A restart does not heal a diverged member, but an operator may have repaired it meanwhile."""
-    since = member.passing_since
-    agreed = since is not None and member.read_sent_at - since >= _PROBATION_SECONDS and not member.behind
-    if member.on_probation and agreed:
-        member.diverged = member.on_probation = False
-
-
-def _leads(member: Member) -> bool:
-    return member.report.leader_id == member.id
+def _furthest(members: Sequence[Member]) -> Member:
+    return max(members, key=lambda member: member.report.progress)

@@ -17,9 +17,9 @@ def is_dead(member: Member, asked_at: float, heard_at: float) -> bool:
     It is dead if the member has answered, on its probes' connection, a question that was asked much later.
     A member that is frozen or busy answers on neither, and a proxy that is busy hears neither.
     """
-    head_start = member.status_sent_at - asked_at
+    head_start = member.liveness.status_sent_at - asked_at
     return (
         heard_at < asked_at
         and head_start >= DEAD_SECONDS
-        and head_start >= _DEAD_RATIO * (member.status_probes.longest(asked_at) or 0)
+        and head_start >= _DEAD_RATIO * (member.latency.status_probes.longest(asked_at) or 0)
     )

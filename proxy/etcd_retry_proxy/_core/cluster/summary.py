@@ -4,16 +4,17 @@ from typing import Final
 
 from etcd_retry_proxy._core.cluster.advice import advise
 from etcd_retry_proxy._core.cluster.endpoint import Endpoint
-from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Probe, State
+from etcd_retry_proxy._core.cluster.liveness import Probe
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.cluster.view import Route, View
 from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, MemberLevels
-from etcd_retry_proxy._core.retry.methods import Route
 
 _DETAILS: Final = {
     State.STALLED: "it leaves probes unanswered while other members answer",
     State.NO_LEADER: "it knows of no leader, or cannot reach it",
     State.FOREIGN: "it belongs to another cluster",
-    State.SPLIT: "others have another leader and member list, as after --force-new-cluster",
+    State.SPLIT: "it holds another history under the same ID, as after --force-new-cluster or a wipe",
     State.DIVERGED: "its revision differs from the other members'",
     State.SLOW: "it has lately been much slower than another member",
     State.REMOVED: "its member is no longer in the member list",
@@ -22,15 +23,16 @@ _DISPUTED: Final = "the endpoints belong to different clusters and none has a ma
 _ROUTES: Final = (("reads", Route.FIRST), ("writes", Route.LEADER), ("watches", Route.FIRST))
 
 
-def describe(cluster: Cluster) -> ClusterSummary:
+def describe(cluster: Cluster, own_flags: str = "") -> ClusterSummary:
+    view = cluster.view
     return ClusterSummary(
-        cluster_id=_hex(cluster.identity.cluster_id),
-        leader_id=_hex(cluster.leader_id),
-        term=cluster.term,
-        writable=cluster.routes[Route.LEADER] is not None,
-        endpoints=tuple([_describe_endpoint(cluster, endpoint) for endpoint in cluster.endpoints.values()]),
-        leader_is_slow=cluster.leader_is_slow,
-        advice=advise(cluster),
+        cluster_id=_hex(view.cluster_id),
+        leader_id=_hex(view.leader_id),
+        term=view.term,
+        writable=view.routes[Route.LEADER] is not None,
+        endpoints=tuple([_describe_endpoint(view, endpoint) for endpoint in cluster.endpoints.values()]),
+        leader_is_slow=view.leader_is_slow,
+        advice=advise(cluster, own_flags),
     )
 
 
@@ -45,12 +47,12 @@ def levels(cluster: Cluster, now: float) -> tuple[MemberLevels, ...]:
     return tuple(_levels(cluster, endpoint, now) for endpoint in cluster.endpoints.values())
 
 
-def _describe_endpoint(cluster: Cluster, endpoint: Endpoint) -> EndpointSummary:
+def _describe_endpoint(view: View, endpoint: Endpoint) -> EndpointSummary:
     member, state = endpoint.member, endpoint.state
     if member is None:
         return EndpointSummary(endpoint.url, state, _DETAILS.get(state, endpoint.error))
     report = member.report
-    undecided = cluster.identity.cluster_id is None and state is State.SPLIT
+    undecided = view.cluster_id is None and state is State.SPLIT
     return EndpointSummary(
         endpoint.url,
         state,
@@ -58,8 +60,8 @@ def _describe_endpoint(cluster: Cluster, endpoint: Endpoint) -> EndpointSummary:
         member_id="several" if member.behind_balancer else _hex(member.id),
         cluster_id=_hex(report.cluster_id),
         version=".".join(map(str, report.version)),
-        is_leader=member is cluster.leader,
-        serves=tuple([calls for calls, route in _ROUTES if cluster.routes[route] is member]),
+        is_leader=member is view.leader,
+        serves=tuple([calls for calls, route in _ROUTES if view.routes[route] is member]),
         alarms=report.alarms,
     )
 
@@ -68,17 +70,19 @@ def _levels(cluster: Cluster, endpoint: Endpoint, now: float) -> MemberLevels:
     member, state_seconds = endpoint.member, now - endpoint.state_since
     if member is None:
         return MemberLevels(endpoint.url, state_seconds, endpoint.failed_attempts)
-    report, raft_lag = member.report, member.raft_lag
-    if report.cluster_id != cluster.identity.cluster_id or member.state is State.SPLIT:
+    report, raft_lag, latency, view = member.report, member.raft_lag, member.latency, cluster.view
+    if report.cluster_id != view.cluster_id or member.state is State.SPLIT:
         raft_lag = None
-    elif report.applied_index is not None and member.waited(Probe.STATUS, now) > STALL_SECONDS:
-        raft_lag = max(cluster.applied_index - report.applied_index, 0)
+    elif (
+        report.applied_index is not None and member.liveness.waited(Probe.STATUS, now) > cluster.timing.stall
+    ):
+        raft_lag = max(view.applied_index - report.applied_index, 0)
     return MemberLevels(
         endpoint.url,
         state_seconds,
         endpoint.failed_attempts,
-        read_seconds=member.reads.usual or member.read_probes.usual,
-        write_seconds=member.writes.usual,
+        read_seconds=latency.reads.usual or latency.read_probes.usual,
+        write_seconds=latency.writes.usual,
         raft_lag=raft_lag,
         database_bytes=report.database_bytes,
         quota_bytes=report.quota_bytes,

@@ -24,10 +24,8 @@ from etcd_retry_proxy._core.retry.patience import has_given_up, last_moment, lim
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-# A proposal that survived a change of leader is answered well within this.
-_NEW_TERM_SECONDS: Final = 1.0
-_ELECTION_SECONDS: Final = 3.0
 _MAX_OPEN: Final = 4
+_BEHIND_IN_ELECTION: Final = Verdict(outcomes.Outcome.NOT_APPLIED, "future_revision", stale_view=True)
 
 
 @dataclass(slots=True)
@@ -134,9 +132,10 @@ class Delivery:
             return None
         if self.plan.linearizable or attempt.is_check:
             return outcomes.STALE_REPLY
-        # On one connection, a serializable read never goes back in time. With no quorum, any answer will do.
+        # On one connection, a serializable read never goes back in time. With the quorum lost, the member
+        # that has applied most gives the best answer that there is.
         goes_back = self.plan is methods.LOCAL_READ and self.method in methods.KEY_READS
-        return outcomes.BEHIND if goes_back and attempt.member in self._world.cluster.serving else None
+        return outcomes.BEHIND if goes_back and not self._world.cluster.view.quorum_is_lost else None
 
     def answered(self, attempt: Attempt, reply: bytes, now: float) -> None:
         self._open.remove(attempt)
@@ -191,6 +190,8 @@ class Delivery:
             return outcomes.ANSWER  # We have no way to the leader, so this would never change.
         if message == outcomes.NO_LEADER and self.method is methods.MEMBER_PROMOTE:
             return outcomes.FORWARDED_IN_VAIN
+        if failure is outcomes.BEHIND and not cluster.view.serving:
+            return _BEHIND_IN_ELECTION
         if (
             message == outcomes.FUTURE_REVISION or failure is outcomes.BEHIND
         ) and self.plan is methods.LOCAL_READ:
@@ -273,7 +274,7 @@ class Delivery:
         # A new term can lose a proposal without a word. It never loses a read.
         if plan.to_leader and cluster.term > attempt.term:
             harmless = plan.safety is Safety.REPEATABLE or plan.settled_elsewhere
-            attempt.stuck_at = min(attempt.stuck_at, now if harmless else now + _NEW_TERM_SECONDS)
+            attempt.stuck_at = min(attempt.stuck_at, now if harmless else now + cluster.timing.new_term)
         return attempt.stuck_at
 
     def _send_after_check(self, member: Member, now: float) -> Step:
@@ -287,7 +288,7 @@ class Delivery:
         ):
             # No quorum is when a backup matters most. An election is no such time, so one is waited out.
             limit, _ = limit_of(self.caller, self.arrived_at, self._world.retry_window)
-            go_at = self.arrived_at + min(_ELECTION_SECONDS, (limit - self.arrived_at) / 2)
+            go_at = self.arrived_at + min(self._world.cluster.timing.election, (limit - self.arrived_at) / 2)
             return self._wait(go_at, now) if now < go_at else self._send(member, now, needs_leader=False)
         if member is self._checked:
             self._last = None  # The check and the request count as one attempt.

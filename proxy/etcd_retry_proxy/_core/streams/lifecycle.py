@@ -19,7 +19,8 @@ from typing import Final
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core import versions
-from etcd_retry_proxy._core.cluster.member import STALL_SECONDS, Member, Probe, State
+from etcd_retry_proxy._core.cluster.liveness import Probe
+from etcd_retry_proxy._core.cluster.member import Member, State
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.retry import outcomes
@@ -326,7 +327,7 @@ class Lifecycle:
                 member.state is State.NO_LEADER
                 or (member.state is State.STALLED and member.report.leader_id == 0)
             )
-            and member.waited(Probe.STATUS, now) < STALL_SECONDS
+            and member.liveness.waited(Probe.STATUS, now) < self._cluster.timing.stall
             for member in self._cluster.members
         )
 
@@ -352,7 +353,7 @@ class Lifecycle:
         if routed is None or not self._is_better(routed, member):
             return
         pause = _LEAVE_EJECTED_SECONDS if member.ejected else _LEAVE_SLOW_SECONDS
-        if member.ejected_at is not None and now - member.ejected_at >= _STAY_SECONDS:
+        if member.standing.ejected_at is not None and now - member.standing.ejected_at >= _STAY_SECONDS:
             self._wait(member.state)
         elif self.phase is Phase.ATTACHED and now - self._asked_to_leave_at >= pause:
             self.phase, self._asked_to_leave_at = Phase.LEAVING, now

@@ -1,0 +1,101 @@
+"""The durations of policy, in one value that is handed to whatever judges by time."""
+
+import math
+from dataclasses import dataclass
+from typing import Final
+
+NEVER: Final = -math.inf
+"""The time of something that has not happened."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timing:
+    """Every field is in seconds. Raises ValueError if the fields are out of the order that the rules need."""
+
+    # Probes
+    probe_calm: float = 0.5
+    probe_hurried: float = 0.1
+    probe_leaderless: float = 0.02
+    """The pauses between probes: when all is well, when something is changing, and when writes are held."""
+    probe_spacing: float = 0.01
+    """The shortest pause, however many events ask for a probe."""
+    probe_timeout: float = 20
+    """Past etcd's own request timeout, which is 15 s with a 5 s election timeout."""
+    hurry_after_loss: float = 10
+    hurry_after_delay: float = 1
+    """How long probes stay quick after the leader was lost, and after a call or a read was late."""
+    dial: float = 5
+    balancer_dial: float = 1
+    own_pause: float = 0.05
+    """A timer this late means that the proxy was not running."""
+    removal: float = 1.5
+    """A removed member runs on for a second, in which a Status call crashes it."""
+
+    # Liveness
+    overdue: float = 0.2
+    longest_overdue: float = 2
+    """The bounds of the time after which a small call or a probe is overdue."""
+    stall: float = 0.9
+    """A probe is stuck if one sent this much later, to another member, comes back first."""
+    steady: float = 0.5
+    """After an election members recover one by one. The first counts against the others only after this."""
+    handover: float = 1
+    """A leader that closes its connections is usually about to hand over, and would drop a forward."""
+    new_term: float = 1
+    """A proposal that survived a change of leader is answered well within this."""
+    election: float = 3
+    """With no leader for longer than this, the quorum counts as lost."""
+
+    # Latency
+    latency_window: float = 5
+    recent: float = 3
+    """How long a slow read counts as a sign of what a member's reads take."""
+    late_read: float = 0.15
+    """A quicker read is never late, however quick the others are: distance must not make a member slow."""
+    compared: float = 1
+    """A read is compared with the other members' reads from this long before it."""
+    slow_write: float = 0.25
+    longest_counted_delay: float = 0.35
+    slow_total: float = 1.4
+    slow_span: float = 2
+    """Delays persist when they add up to the total, each counted up to the longest, and cover the span."""
+    slow_leader: float = 5
+    """How long a leader stays slow after the last sign of it."""
+    list_wait: float = 10
+    """How long a verdict waits for an open list, whose size may explain the delays."""
+    after_big_lists: float = 2
+    first_penalty: float = 5
+    longest_penalty: float = 300
+    relapse: float = 60
+
+    # History
+    start_wait: float = 1
+    """How long silent endpoints have to contradict the first answers."""
+    silence: float = 3
+    """A member that leaves a probe unanswered for this long no longer counts as answering."""
+    probation: float = 10
+    """How long a member's reads must agree to end a dispute. New writes hide a small lag from most reads."""
+    disaster: float = 30
+    """How long the served history must be gone before a minority of the voters can replace it."""
+
+    # Receipt slots
+    slot_lease: int = 60
+    slot_renewal: float = 5
+    slot_shrink: float = 30
+
+    def __post_init__(self) -> None:
+        for names in _ORDERS:
+            values = [getattr(self, name) for name in names]
+            if values != sorted(values):
+                raise ValueError(f"these durations must not get shorter: {', '.join(names)}")
+
+
+_ORDERS: Final = (
+    ("probe_spacing", "probe_leaderless", "probe_hurried", "probe_calm", "start_wait", "silence", "disaster"),
+    ("own_pause", "late_read", "overdue", "stall", "longest_overdue", "probe_timeout"),
+    ("steady", "handover", "election", "hurry_after_loss"),
+    ("longest_counted_delay", "slow_total", "slow_span", "recent", "latency_window"),
+    ("first_penalty", "longest_penalty"),
+    ("silence", "probation"),
+    ("slot_renewal", "slot_lease"),
+)
