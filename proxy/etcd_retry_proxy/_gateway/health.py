@@ -1,6 +1,7 @@
 """/version, /health, /livez and /readyz, in etcd's shapes. They describe what a client of the proxy gets."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -73,9 +74,16 @@ class _Checks:
     async def status(self, timeout: float | None) -> api.StatusReply:
         return api.StatusReply.FromString(await self._call(methods.STATUS, b"", timeout))
 
-    async def version(self) -> str:
+    async def versions(self) -> api.StatusReply:
         """Raises `RpcError`. Just after a start, this waits for a member as any call does."""
-        return self._service.version() or (await self.status(None)).version
+        if not (lowest := self._service.version()):
+            return await self.status(None)
+        status = api.StatusReply()
+        if not self._service.not_ready:
+            with contextlib.suppress(RpcError):
+                status = await self.status(_ALARM_SECONDS)
+        status.version = lowest
+        return status
 
     async def _call(self, method: methods.Method, request: bytes, timeout: float | None) -> bytes:
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
@@ -84,16 +92,21 @@ class _Checks:
 
 async def _version(checks: _Checks, query: Query) -> Answer:
     try:
-        version = await checks.version()
+        status = await checks.versions()
     except RpcError as error:
         cause = error.failure.message
         advice = "; give the proxy --user or --cert" if cause in _REFUSED_AS_A_USER else ""
         return text(503, f"etcd-retry-proxy: no member has told its version: {cause}{advice}")
-    release_line = parse_version(version)[:2]
-    first_release = ".".join(map(str, (*release_line, 0)))
-    versions = {"etcdserver": version, "etcdcluster": first_release}
+    release_line = cluster_line = parse_version(status.version)[:2]
+    if status.downgradeInfo.enabled:
+        # The cluster goes back first, while every member still runs the newer program.
+        cluster_line = min(
+            release_line, parse_version(status.downgradeInfo.targetVersion)[:2] or release_line
+        )
+    first_release = ".".join(map(str, (*cluster_line, 0)))
+    versions = {"etcdserver": status.version, "etcdcluster": first_release}
     if release_line >= (3, 6):
-        versions["storage"] = first_release
+        versions["storage"] = status.storageVersion or first_release
     return Answer(200, dump(versions))
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Final
 
 from etcd_retry_proxy._core.retry import outcomes
-from etcd_retry_proxy._core.retry.methods import Shape
+from etcd_retry_proxy._core.retry.methods import TRANSFERS, Shape
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, RpcError
 from etcd_retry_proxy._gateway import calls
 from etcd_retry_proxy._gateway.answers import Answer, BadHttp, refusal
@@ -37,7 +37,8 @@ async def answer(service: Service, exchange: Exchange) -> None:
     if route is None or exchange.head.method != "POST":
         await exchange.body.read_all()
         raise RpcError(_NO_SUCH_PATH if route is None else _NOT_A_POST)
-    exchange.response.is_open_ended = route.method.shape is not Shape.UNARY or route.method.plan.blocks
+    endless = route.method.shape is not Shape.UNARY and route.method not in TRANSFERS
+    exchange.response.is_open_ended = endless or route.method.plan.blocks
     if route.method.shape is Shape.UNARY:
         await _unary(service, route, exchange)
     else:

@@ -9,7 +9,7 @@ from etcd_retry_proxy._core.cluster import silence
 from etcd_retry_proxy._core.cluster.member import OVERDUE_SECONDS
 from etcd_retry_proxy._core.retry.methods import HEALTH_CHECK
 from etcd_retry_proxy._core.rpc import Origin, RpcError
-from etcd_retry_proxy._members.links import MemberLinks
+from etcd_retry_proxy._members.links import MemberLinks, was_answered
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._waiting import discard_task, wait_for_event
@@ -36,14 +36,14 @@ async def until_dead(members: Members, links: MemberLinks, link: Link) -> None:
 
 
 async def _is_alive(members: Members, links: MemberLinks, link: Link) -> bool:
-    # A health check needs no rights, quorum or disk, and even its refusal would be a sign of life.
-    question = asyncio.create_task(ask(link, HEALTH_CHECK.path, b"", (), None))
+    question = asyncio.create_task(_hear_every_connection(link, members.loop.time()))
     asked_at = None
     try:
         while not (await asyncio.wait([question], timeout=_LOOK_SECONDS))[0]:
             if asked_at is None or link.heard_at >= asked_at:
                 # Not counted from the call: had the proxy been paused then, the question left late.
                 asked_at = members.loop.time()
+                link.poke()
                 members.link_silent(links, link, silent=True)
             elif silence.is_dead(links.member, asked_at, link.heard_at):
                 return False
@@ -54,6 +54,18 @@ async def _is_alive(members: Members, links: MemberLinks, link: Link) -> bool:
     return True
 
 
+async def _hear_every_connection(link: Link, since: float) -> None:
+    link.poke()
+    try:
+        # A health check needs no rights, quorum or disk, and even its refusal is a sign of life.
+        await ask(link, HEALTH_CHECK.path, b"", (), None)
+    except RpcError as error:
+        if error.failure.origin is Origin.PROXY:
+            return  # That is no silence.
+    while link.heard_at < since:  # noqa: ASYNC110 - an event would cost every read from the socket.
+        await asyncio.sleep(_LOOK_SECONDS / 5)
+
+
 async def carries_large_messages(link: Link) -> bool:
     """A path with a wrong MTU passes every probe, and loses the first real write."""
     with contextlib.suppress(TimeoutError):
@@ -61,6 +73,7 @@ async def carries_large_messages(link: Link) -> bool:
             try:
                 await ask(link, _LARGE_PATH, _LARGE_REQUEST, (), None)
             except RpcError as error:
-                return error.failure.origin is not Origin.PROXY
+                # A next hop that takes no headers of this size cannot be tested.
+                return error.failure.origin is not Origin.PROXY or was_answered(error)
             return True
     return False

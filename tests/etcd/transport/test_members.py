@@ -6,6 +6,7 @@ import ssl
 import pytest
 
 from etcd_retry_proxy._core.address import parse_endpoint
+from etcd_retry_proxy._core.metadata import MAX_BYTES
 from etcd_retry_proxy._lab.member import Tls
 from tests.support import STEADY_LEADER, eventually, reaches
 
@@ -41,6 +42,21 @@ async def test_members_stream_limit_is_not_shared_by_clients(
         assert [event.kv.mod_revision for event in await watch.events_until(revisions[-1])] == revisions
 
 
+async def test_dead_connection_does_not_hide_behind_a_live_one(
+    make_cluster, make_relay, make_proxy, connect, recent_etcd
+):
+    cluster = await make_cluster(1, version=recent_etcd, flags=["--max-concurrent-streams=8", *STEADY_LEADER])
+    relay = await make_relay(cluster)
+    client = await connect(await make_proxy(relay))
+    watches, first = [client.watch() for _ in range(12)], relay.count(b"first")
+    for number, watch in enumerate(watches):
+        await watch.create("key" if number else "first")
+    first.silence()
+    revision = (await client.put("key")).header.revision
+    for watch in watches[1:]:
+        assert [event.kv.mod_revision for event in await watch.events_until(revision, 8)] == [revision]
+
+
 async def test_tls_flags_decide_which_members_are_used(
     make_cluster, make_proxy, connect, authority, recent_etcd
 ):
@@ -71,7 +87,7 @@ async def test_tls_flags_decide_which_members_are_used(
         await client.put(f"/list/{number}", bytes(1_000_000))
     assert [len(kv.value) for kv in (await client.get("/list/", prefix=True)).kvs] == [1_000_000] * 6
     # The most metadata that a client may send must not make Go's server close the shared connection.
-    assert (await client.get("/list/0", metadata=[("large", "x" * 250_000)])).count == 1
+    assert (await client.get("/list/0", metadata=[("large", "x" * (MAX_BYTES - 5))])).count == 1
 
 
 async def test_tls_flags_decide_which_clients_are_served(make_cluster, make_proxy, connect, authority):

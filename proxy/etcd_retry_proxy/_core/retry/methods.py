@@ -180,7 +180,7 @@ MEMBER_UPDATE: Final = _add("Cluster/MemberUpdate", WRITE)
 STATUS: Final = _add("Maintenance/Status", Plan(Route.OLDEST, Safety.REPEATABLE))
 _add("Maintenance/Hash", _HASH)
 _add("Maintenance/HashKV", _HASH)
-_add("Maintenance/Snapshot", _BACKUP, Shape.SERVER_STREAM)
+SNAPSHOT: Final = _add("Maintenance/Snapshot", _BACKUP, Shape.SERVER_STREAM)
 _add("Maintenance/Alarm", WRITE, unless=_only_asks)
 _add("Maintenance/Downgrade", WRITE, unless=_only_asks)
 _add("Maintenance/MoveLeader", WRITE)
@@ -204,6 +204,8 @@ HEALTH_CHECK: Final = _add("Health/Check", _OURS, package="grpc.health.v1")
 HEALTH_WATCH: Final = _add("Health/Watch", _OURS, Shape.SERVER_STREAM, package="grpc.health.v1")
 
 KEY_READS: Final = (RANGE, TRANSACTION)
+TRANSFERS: Final = (SNAPSHOT, RANGE_STREAM)
+"""The streams that come to an end by themselves, so that a shutdown can wait for them."""
 
 
 def method_at(path: str) -> Method:
