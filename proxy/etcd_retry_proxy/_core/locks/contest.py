@@ -112,12 +112,19 @@ class Lock(Recipe):
 
     def left(self, now: float) -> Recipe | None:
         self._writer.has_left = True
-        is_claiming = self._awaits in (_Awaits.CREATION, _Awaits.ADOPTION)
-        if not is_claiming and (not self._claim or self._wrote_in_first_place):
+        if self._wrote_in_first_place:
             return None
         # If the proxy itself was paused, the caller has been gone for longer than we have known.
         left_at = min(now, self._caller.deadline or now)
-        return Withdrawal(self._line, self._key, self._claim, self._patient, left_at, is_claiming=is_claiming)
+        return Withdrawal(
+            self._line,
+            self._key,
+            self._claim,
+            self._patient,
+            left_at,
+            is_claiming=self._awaits in (_Awaits.CREATION, _Awaits.ADOPTION),
+            in_doubt=self._doubt is not None,
+        )
 
     @property
     def _patient(self) -> Caller:

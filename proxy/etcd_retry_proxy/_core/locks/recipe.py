@@ -101,5 +101,7 @@ def passes(failure: Failure) -> bool:
 
 def leaves_doubt(failure: Failure) -> bool:
     """Whether a write was lost from sight, so that it may have applied or still may."""
+    if failure in (outcomes.CALLER_GAVE_UP, outcomes.DEADLINE_PASSED):
+        return False  # These end only a write that is in no doubt.
     verdict = outcomes.verdict_of(failure, Safety.WRITE)
     return verdict.passes and verdict.outcome is outcomes.Outcome.UNKNOWN

@@ -28,9 +28,21 @@ class _Awaits(Enum):
 
 class Withdrawal(Recipe):
     def __init__(
-        self, of: Line, key: bytes, claim: int, caller: Caller, left_at: float, *, is_claiming: bool
+        self,
+        of: Line,
+        key: bytes,
+        claim: int,
+        caller: Caller,
+        left_at: float,
+        *,
+        is_claiming: bool,
+        in_doubt: bool,
     ) -> None:
-        """With `is_claiming`, the write of a claim is still open, and its answer comes here."""
+        """With `is_claiming`, the write of a claim is still open, and its answer comes here.
+
+        With `in_doubt`, one was lost from sight. `claim` is 0 if none is known.
+        """
+        self._in_doubt = in_doubt
         self._line, self._key, self._claim, self._caller = of, key, claim, caller
         self._prompt_until = left_at + PROMPT_SECONDS
         self._awaits = _Awaits.CLAIM if is_claiming else _Awaits.DELETION
@@ -50,8 +62,8 @@ class Withdrawal(Recipe):
 
     def failed(self, failure: Failure, now: float) -> list[Step]:
         if self._awaits is _Awaits.CLAIM:
-            # A key that is found now may be a later call's.
-            return [Done("the outcome of its write is unknown")] if leaves_doubt(failure) else self._try(now)
+            self._in_doubt |= leaves_doubt(failure)
+            return self._try(now)
         return [Pause()] if passes(failure) else [Done(failure.message)]
 
     def woke(self, now: float) -> list[Step]:
@@ -59,7 +71,8 @@ class Withdrawal(Recipe):
 
     def _try(self, now: float) -> list[Step]:
         if not self._claim:
-            return [Done()]
+            # A key that could be found now may be a later call's.
+            return [Done("the outcome of its write is unknown" if self._in_doubt else "")]
         if now < self._prompt_until:
             self._awaits = _Awaits.DELETION
             return [line.delete(self._key, self._claim, replace(self._caller, deadline=self._prompt_until))]
