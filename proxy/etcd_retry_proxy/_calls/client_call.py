@@ -4,6 +4,7 @@ from typing import Protocol
 
 from etcd_retry_proxy._calls.call import Asker, Call
 from etcd_retry_proxy._calls.context import Context
+from etcd_retry_proxy._calls.meter import ByteCount, Meter
 from etcd_retry_proxy._calls.relay import Relay
 from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import outcomes
@@ -22,7 +23,7 @@ class Work(Protocol):
 
 class ClientCall(Asker):
     __slots__ = (
-        *("_is_part", "arrived_at", "caller", "context", "method"),
+        *("_bytes", "_is_part", "_relayed_at", "arrived_at", "caller", "context", "emit", "method"),
         *("request", "responder", "size", "story", "work"),
     )
 
@@ -37,13 +38,24 @@ class ClientCall(Asker):
         self.responder: Responder | None = responder
         """None once the call has ended."""
         self.arrived_at = context.now()
-        self.story = CallEnded(method.name, None, None)
+        self.story = CallEnded(method.name, None, None, 0, 0, "", caller.client, len(request))
+        self.emit = context.emit
+        """Where its record goes."""
+        self._bytes: ByteCount | None = None
+        self._relayed_at: float | None = None
         self._is_part = False
         self.work: Work | None = None
         """What is being done for it now."""
         self.size = len(request)
         context.request_bytes += self.size
         context.unanswered += not method.plan.blocks
+
+    def measure(self, meter: Meter) -> None:
+        """It came from a client, and is no step of another call."""
+        self._bytes = meter.bytes_of(self.method.name)
+        self._bytes.received += self.size
+        if meter.tallies:
+            self.emit = meter.follow(self.method.name, self.caller.client, self.request)
 
     def become_part_of(self, story: CallEnded) -> None:
         """It is a step of a Lock or the like. What it goes through is told in that call's record."""
@@ -66,6 +78,7 @@ class ClientCall(Asker):
         if responder is None:
             return
         if isinstance(result, Reply):
+            self._count_reply(len(result.body))
             responder.reply(result.body)
             self._end(None)
         else:
@@ -78,6 +91,8 @@ class ClientCall(Asker):
         client = None if self.responder is None else self.responder.reply_in_parts(size, start)
         if client is None:
             return None
+        self._count_reply(size)
+        self._relayed_at = self.context.now()
         relay = self.work = Relay(
             self.context, links, rest, client, outcomes.of_broken_reply, self._end, asks_again=True
         )
@@ -103,6 +118,11 @@ class ClientCall(Asker):
         if isinstance(self.work, Relay):
             self.work.client_writable()
 
+    def _count_reply(self, size: int) -> None:
+        if self._bytes is not None:
+            self._bytes.sent += size
+            self.story.reply_bytes = size
+
     def _end(self, failure: Failure | None) -> None:
         if self.responder is None:
             return
@@ -111,8 +131,11 @@ class ClientCall(Asker):
         context.request_bytes -= self.size
         context.unanswered -= not self.method.plan.blocks
         if not self._is_part:
-            story.failure, story.seconds = failure, context.now() - self.arrived_at
-            context.emit(story)
+            now = context.now()
+            story.failure, story.seconds = failure, now - self.arrived_at
+            if self._relayed_at is not None:
+                story.relay_seconds = now - self._relayed_at
+            self.emit(story)
 
 
 class StatusCall(ClientCall):

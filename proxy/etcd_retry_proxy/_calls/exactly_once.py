@@ -3,13 +3,15 @@
 import asyncio
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Final
 
 from etcd_retry_proxy._calls.awaiting import ask
 from etcd_retry_proxy._calls.call import Asker, Call
 from etcd_retry_proxy._calls.client_call import ClientCall
+from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._core.metadata import has_token
-from etcd_retry_proxy._core.records import ReceiptSkipped, Retried, WriteDoubted
+from etcd_retry_proxy._core.records import CallEnded, Emit, ReceiptSkipped, Record, Retried, WriteDoubted
 from etcd_retry_proxy._core.retry import methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.delivery import Delivery
 from etcd_retry_proxy._core.retry.methods import Route
@@ -33,6 +35,12 @@ def write_once(keeper: SlotKeeper, client: ClientCall, now: float) -> None:
     if write is not None:
         client.context.emit(ReceiptSkipped(write))
     client.forward(request, now)
+
+
+def _bare_write_ended(context: Context, reason: Skip, emit: Emit, record: Record) -> None:
+    if isinstance(record, CallEnded) and record.failure is None:
+        context.fallbacks.applied_without_receipt(reason, context.now())
+    emit(record)
 
 
 class _ReceiptedWrite(Asker):
@@ -165,6 +173,8 @@ class _ReceiptedWrite(Asker):
 
     def _send_bare(self, reason: Skip) -> None:
         self._context.emit(ReceiptSkipped(reason))
+        if self._keeper.obstacle is None:
+            self._client.emit = partial(_bare_write_ended, self._context, reason, self._client.emit)
         self._client.forward(self._write.request, self._context.now())
 
     # Asking what became of it

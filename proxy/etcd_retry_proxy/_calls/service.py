@@ -1,6 +1,7 @@
 """The proxy as a service: gives each call and stream to its driver."""
 
 import asyncio
+import math
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from functools import partial
 from typing import Final
 
 from etcd_retry_proxy._calls import awaiting, health
+from etcd_retry_proxy._calls.call import Call
 from etcd_retry_proxy._calls.client_call import ClientCall, StatusCall
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.exactly_once import write_once
@@ -15,11 +17,13 @@ from etcd_retry_proxy._calls.intake import Intake
 from etcd_retry_proxy._calls.joins import change_members
 from etcd_retry_proxy._calls.lists import StreamedList
 from etcd_retry_proxy._calls.locks import UNARY_RECIPES, Locks
+from etcd_retry_proxy._calls.meter import MeteredStream
 from etcd_retry_proxy._calls.passthrough import ServerStream, UnknownMethod
 from etcd_retry_proxy._calls.streams import Streams
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.summary import why_no_leader
+from etcd_retry_proxy._core.incidents import WAIT_BY_DESIGN
 from etcd_retry_proxy._core.records import CallEnded, Emit, Levels
 from etcd_retry_proxy._core.retry import membership, methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.methods import METHODS, Method, Shape
@@ -32,6 +36,7 @@ from etcd_retry_proxy._ports import CallHandler, ClientStream, Dial, Responder, 
 
 _DRAIN_POLL_SECONDS: Final = 0.02
 _UNARY_PATHS: Final = frozenset(path for path, method in METHODS.items() if method.shape is Shape.UNARY)
+_ANSWERED_PROMPTLY: Final = frozenset(METHODS[path].name for path in _UNARY_PATHS) - WAIT_BY_DESIGN
 
 _Driver = Callable[[ClientCall, float], None]
 
@@ -44,6 +49,7 @@ class Proxy:
         cluster = Cluster(names, settings.timing, now, pinned=settings.cluster_id, memory=memory)
         members = self.members = Members(settings, cluster, emit)
         context = self._context = Context(settings, members, emit, rng)
+        self.meter = context.meter
         self._discovery = Discovery(members, dial, saved)
         self._slots = SlotKeeper(members, self._own_call, rng) if settings.exactly_once else None
         self._streams = Streams(context)
@@ -104,7 +110,18 @@ class Proxy:
             open_streams=dict(self._open_streams),
             members=context.members.levels(),
             shedding=self._intake.is_shedding,
+            receipts_off=(
+                "" if self._slots is None else context.fallbacks.why_off(self._slots.obstacle, context.now())
+            ),
+            longest_wait_seconds=self._longest_wait_seconds(),
+            bytes_by_method=self.meter.bytes_by_method(),
         )
+
+    def _longest_wait_seconds(self) -> float:
+        for call in self._context.calls.oldest_first():
+            if isinstance(call, Call) and call.delivery.story.method in _ANSWERED_PROMPTLY:
+                return self._context.now() - call.delivery.arrived_at
+        return 0
 
     # Unary calls
 
@@ -115,10 +132,13 @@ class Proxy:
         method = METHODS[path]
         kind = StatusCall if method is methods.STATUS else ClientCall
         call = kind(self._context, method, caller, request, responder)
+        call.measure(self.meter)
         self._intake.arrived(call)
         return call
 
     def _start(self, call: ClientCall, now: float) -> None:
+        if call.story.queued_seconds == math.inf:  # Otherwise this is a step of a call that has begun.
+            call.story.queued_seconds = now - call.arrived_at
         self._context.world.budget.deposit(now)
         try:
             if (driver := self._drivers.get(call.method)) is None:
@@ -149,9 +169,14 @@ class Proxy:
     # Streams
 
     def stream(self, path: str, caller: Caller, client: ClientStream) -> StreamHandler:
-        context, method = self._context, methods.method_at(path)
-        story = CallEnded(method.name, None, None)
-        on_end = partial(self._stream_ended, story)
+        method = methods.method_at(path)
+        metered = MeteredStream(self.meter, method.name, caller.client, client)
+        metered.attach(self._open_stream(method, caller, metered))
+        return metered
+
+    def _open_stream(self, method: Method, caller: Caller, client: MeteredStream) -> StreamHandler:
+        context, story = self._context, CallEnded(method.name, None, None, client=caller.client)
+        on_end = partial(self._stream_ended, story, client)
         self._open_streams[method.name] += 1
         if method in (methods.WATCH, methods.KEEP_ALIVE):
             return self._streams.open(method, caller, client, on_end)
@@ -169,7 +194,7 @@ class Proxy:
         unknown.start()
         return unknown
 
-    def _stream_ended(self, story: CallEnded, failure: Failure | None) -> None:
+    def _stream_ended(self, story: CallEnded, client: MeteredStream, failure: Failure | None) -> None:
         self._open_streams[story.method] -= 1
-        story.failure = failure
+        story.failure, story.request_bytes, story.reply_bytes = failure, client.received, client.sent
         self._context.emit(story)

@@ -8,7 +8,7 @@ import click
 
 from etcd_retry_proxy._version import VERSION
 
-_COMMANDS = ("serve", "check", "status", "accept", "kubeadm-patches", "demo", "drill")
+_COMMANDS = ("serve", "check", "status", "top", "accept", "kubeadm-patches", "demo", "drill")
 _OBJECTS_OF_A_START = 100_000
 
 

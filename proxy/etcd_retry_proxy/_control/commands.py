@@ -1,11 +1,13 @@
 """What the proxy does for each command on the control socket. See `server.Handler` for their form."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
 
 from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._control.protocol import ControlError
 from etcd_retry_proxy._control.server import Handler
+from etcd_retry_proxy._control.top import samples
 from etcd_retry_proxy._members import operating
 from etcd_retry_proxy._telemetry.telemetry import Telemetry
 
@@ -16,6 +18,9 @@ class Commands:
     def __init__(self, proxy: Proxy, telemetry: Telemetry) -> None:
         self._proxy = proxy
         self._telemetry = telemetry
+
+    def top(self, depth: int, under: str, seconds: float) -> AsyncGenerator[Any, None]:
+        return samples(self._proxy.meter, depth, bytes.fromhex(under), seconds)
 
     async def accept(self, endpoint: str) -> str:
         with _as_control_error():
