@@ -29,12 +29,13 @@ class Watchers(asyncio.Protocol):
     With `reading` false they take 64 KiB each, and no more until `read_on`. Use `async with`.
     """
 
-    def __init__(self, url, key, count, *, reading=True):
+    def __init__(self, url, key, count, *, reading=True, start_revision=0):
         self.messages = dict.fromkeys(range(1, 2 * count, 2), 0)
         """By stream."""
         self.bytes = 0
         self.ended = set()
-        self._address, self._key, self._reading = parse_endpoint(url), key, reading
+        self._address, self._reading = parse_endpoint(url), reading
+        self._create = {"key": key.encode(), "start_revision": start_revision}
         self._buffer = b""
         self._left = dict.fromkeys(self.messages, 0)
         self._partial_header = dict.fromkeys(self.messages, b"")
@@ -49,7 +50,7 @@ class Watchers(asyncio.Protocol):
         if self._reading:
             self.read_on()
         block = hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*pair) for pair in _HEADERS])
-        request = pb.WatchRequest(create={"key": self._key.encode()}).SerializeToString()
+        request = pb.WatchRequest(create=self._create).SerializeToString()
         for stream in self.messages:
             self._send(
                 frame.HeadersFrame(stream, block, flags=["END_HEADERS"]),
