@@ -155,6 +155,7 @@ class Proxy:
             methods.HEALTH_CHECK: lambda call, _: call.answer(
                 health.check(call.request, ready=not self.not_ready)
             ),
+            methods.COMPACT: self._streams.compact,
             methods.DEFRAGMENT: lambda call, _: call.answer(outcomes.ADDRESS_A_MEMBER),
             **dict.fromkeys(membership.CHANGES, lambda call, _: change_members(call, turn)),
             **dict.fromkeys(UNARY_RECIPES, self._locks.call),

@@ -4,11 +4,15 @@
 """
 
 import asyncio
+import contextlib
 import itertools
 import math
 import traceback
 from collections.abc import Callable
 
+from google.protobuf.message import DecodeError
+
+from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.stream_hosts import Host, OneRead
 from etcd_retry_proxy._core.cluster.member import Member
@@ -32,6 +36,7 @@ from etcd_retry_proxy._core.streams.lifecycle import (
 )
 from etcd_retry_proxy._core.streams.watch import WatchState
 from etcd_retry_proxy._ports import ClientStream, StreamHandler, UpstreamStream
+from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 
 class Streams:
@@ -52,6 +57,14 @@ class Streams:
         self._open[stream] = None
         stream.cluster_changed()
         return stream
+
+    def compact(self, call: ClientCall, now: float) -> None:
+        """Forward a Compact, once quiet watches have asked for the progress that keeps them resumable."""
+        with contextlib.suppress(DecodeError):  # etcd words the refusal.
+            revision = pb.CompactionRequest.FromString(call.request).revision
+            for stream in list(self._open):
+                stream.compacting(revision)
+        call.forward(call.take_request(), now)
 
     def closed(self, stream: "_Stream") -> None:
         del self._open[stream]
@@ -168,6 +181,9 @@ class _Stream:
 
     def cluster_changed(self) -> None:
         self._take(self._life.cluster_changed)
+
+    def compacting(self, revision: int) -> None:
+        self._take(self._life.compacting, revision)
 
     def member_is_fresh(self, revision: int) -> None:
         self._take(self._life.member_is_fresh, revision)

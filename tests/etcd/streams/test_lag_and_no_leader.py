@@ -125,3 +125,17 @@ async def test_with_no_quorum_history_can_be_watched_and_rights_are_judged_again
     with pytest.raises(grpc.aio.AioRpcError) as ended:
         await stream.receive()
     assert ended.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+async def test_a_compaction_that_passes_through_brings_quiet_watches_up_to_date(
+    rig, client, direct, prefix, old_etcd
+):
+    stream = client.watch()
+    await stream.create(f"{prefix}quiet")
+    for _ in range(3):
+        revision = (await direct.put(f"{prefix}busy")).header.revision
+    await client.compact(revision)
+    await client.get(prefix)
+    await rig.failover()
+    await direct.put(f"{prefix}quiet")
+    assert (await stream.receive()).canceled == old_etcd

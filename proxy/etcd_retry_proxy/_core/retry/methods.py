@@ -164,7 +164,7 @@ RANGE_STREAM: Final = _add("KV/RangeStream", READ, Shape.SERVER_STREAM, unless=_
 PUT: Final = _add("KV/Put", KEY_WRITE)
 DELETE_RANGE: Final = _add("KV/DeleteRange", KEY_WRITE)
 TRANSACTION: Final = _add("KV/Txn", TXN, unless=_read_only)
-_add("KV/Compact", WRITE)
+COMPACT: Final = _add("KV/Compact", WRITE)
 WATCH: Final = _add("Watch/Watch", _MEMBER_READ, Shape.TWO_WAY)
 LEASE_GRANT: Final = _add("Lease/LeaseGrant", WRITE, unless=_any_lease_id)
 LEASE_REVOKE: Final = _add("Lease/LeaseRevoke", WRITE)

@@ -111,5 +111,8 @@ class StreamState(ABC):
     def tick(self, seen_revision: int) -> None:  # noqa: B027
         pass
 
+    def compacting(self, revision: int) -> None:  # noqa: B027
+        pass
+
     def history_changed(self, epoch: Epoch) -> None:  # noqa: B027
         pass

@@ -390,6 +390,12 @@ class Lifecycle:
         else:
             self._ask_successor(now)
 
+    def compacting(self, revision: int, now: float) -> None:
+        """A Compact up to this revision is about to be sent."""
+        self.state.compacting(revision)
+        if self.state.impatient:
+            self._tick_in(_FIRST_IMPATIENT_SECONDS, now)
+
     def timer_fired(self, now: float) -> None:
         if now - self.wake_at > _PAUSE_SECONDS:
             self._leaderless_since = math.inf  # No probe could have found a leader meanwhile.

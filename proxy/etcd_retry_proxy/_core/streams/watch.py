@@ -79,6 +79,8 @@ class WatchState(StreamState):
         self._header = pb.Header()
         """For the replies that are worded here."""
         self._progress = Progress()
+        self._compaction = 0
+        """A compaction that some watch's resume point has yet to reach."""
         self._promised = 0
         """The highest manual progress that the client has had."""
         self._by_upstream_id: dict[int, _Watch] = {}
@@ -408,16 +410,25 @@ class WatchState(StreamState):
 
     @property
     def impatient(self) -> bool:
-        return self._progress.owed is not None and self.attached
+        return (self._progress.owed is not None or self._compaction > 0) and self.attached
 
     def tick(self, seen_revision: int) -> None:
         """Ask again for what the client is owed, and keep quiet watches ahead of compaction."""
+        if not self._lags(min(self._compaction, seen_revision)):
+            self._compaction = 0
         if not self._watches:
             self._progress.forgive()
-        elif self._progress.owed is not None or (
-            self._progress_is_sound and any(w.delivered < seen_revision for w in self._watches.values())
-        ):
+        elif self._progress.owed is not None or self._lags(seen_revision):
             self._ask_progress()
+
+    def compacting(self, revision: int) -> None:
+        if self._lags(revision):
+            self._compaction = revision
+            self._ask_progress()
+
+    def _lags(self, revision: int) -> bool:
+        """Whether a progress reply would bring some watch's resume point nearer to this revision."""
+        return self._progress_is_sound and any(w.delivered < revision for w in self._watches.values())
 
     @property
     def _progress_is_sound(self) -> bool:
