@@ -21,6 +21,7 @@ from etcd_retry_proxy._cli.params import DURATION
 from etcd_retry_proxy._lab.cluster import Cluster
 from tests.etcd.linearizability import footprint
 from tests.etcd.linearizability.history import check
+from tests.etcd.linearizability.locks import Contest
 from tests.etcd.linearizability.rig import MODES, Rig
 from tools import toolchain
 
@@ -32,6 +33,7 @@ from tools import toolchain
 def main(duration):
     """Exit with 1 at the first history that fails its check, or if a proxy's footprint grows."""
     toolchain.path("histories")
+    toolchain.path("take-turns")
     folder = Path(tempfile.mkdtemp(prefix="etcd-retry-proxy-soak-"))
     click.echo(f"If this fails, or --exactly-once leaves a call unknown, the evidence stays in {folder}")
     if problems := asyncio.run(_soak(duration, folder)):
@@ -60,9 +62,13 @@ async def _rounds(rig, seconds, file):
     start, rounds = time.monotonic(), 0
     samples = {mode: [] for mode in MODES}
     calls = {proxy: Counter() for proxy in rig.proxies}
+    turns = Counter()
     while time.monotonic() - start < seconds or rounds < footprint.MIN_SAMPLES:
-        await rig.round(file)
+        async with Contest(rig.cluster, rig.proxies, rig.steady["exactly-once"]) as contest:
+            await rig.round(file)
         violations, counts = await check(file)
+        violations += contest.violations
+        turns.update(contest.counts)
         for proxy in rig.proxies:
             calls[proxy].update(counts[proxy.url])
             if not counts[proxy.url]["answered"]:
@@ -82,6 +88,7 @@ async def _rounds(rig, seconds, file):
         click.echo(line)
 
     click.echo("faults: " + ", ".join(f"{count} {name}" for name, count in sorted(rig.faults.items())))
+    click.echo("the lock: " + "; ".join(f"{name} {count}" for name, count in sorted(turns.items())))
     for name, group in (("steady", rig.steady), ("killed", rig.mortal)):
         for mode, proxy in group.items():
             click.echo(

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.etcd.linearizability.footprint import Footprint, growth
 from tests.etcd.linearizability.history import check
+from tests.etcd.linearizability.locks import Hold, wrong_holds
 
 A = {"Value": "a", "Created": 2, "Modified": 2, "Count": 1}
 B = {"Value": "b", "Created": 2, "Modified": 3, "Count": 2}
@@ -80,3 +82,16 @@ def test_leak_counts_as_growth_but_warming_up_and_bursts_do_not():
     for name in Footprint._fields:
         leaking = [sample._replace(**{name: getattr(sample, name) + n / 2}) for n, sample in enumerate(flat)]
         assert [text.split()[0] for text in growth(leaking)] == [name]
+
+
+@pytest.mark.parametrize(
+    ("key", "first", "last", "is_wrong"),
+    [(b"a", 2, 4, False), (b"b", 5, 9, False), (b"b", 4, 9, True), (b"a", 2, 5, True), (b"a", 6, 6, True)],
+)
+def test_a_lock_is_held_only_by_the_key_that_stands_first(key, first, last, is_wrong):
+    def event(key, revision, version):
+        kv = pb.KeyValue(key=key, mod_revision=revision, version=version)
+        return pb.Event(type=pb.Event.PUT if version else pb.Event.DELETE, kv=kv)
+
+    log = [event(b"a", 2, 1), event(b"b", 3, 1), event(b"a", 4, 2), event(b"a", 5, 0), event(b"a", 6, 1)]
+    assert bool(wrong_holds([Hold("", key, first, last)], log)) == is_wrong

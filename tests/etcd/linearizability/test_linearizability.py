@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.etcd.linearizability.history import check, recording
+from tests.etcd.linearizability.locks import Contest
 from tests.etcd.linearizability.rig import MODES, Rig, kill_leader, lose_reply
 from tests.support import eventually
 from tools import toolchain
@@ -13,6 +14,7 @@ from tools import toolchain
 @pytest.fixture
 def file(tmp_path):
     toolchain.path("histories")  # A first build would block the loop that the relays run on.
+    toolchain.path("take-turns")
     return tmp_path / "history.json"
 
 
@@ -43,8 +45,10 @@ async def writes_flow(proxies):
 async def test_histories_are_linearizable_under_mixed_faults_in_both_modes(file, make_cluster, start):
     cluster = await make_cluster(partitionable=True, slowable_disks=True)
     rig = await start(Rig(cluster, gray_faults=1))
-    await rig.round(file)
+    async with Contest(cluster, rig.proxies, rig.steady["exactly-once"]) as contest:
+        await rig.round(file)
 
+    assert not contest.violations
     await assert_linearizable(file, rig.proxies)
     assert await rig.steady["default"].metric("unknown_writes_total") > 0
     assert await rig.steady["exactly-once"].metric("unknown_writes_total", resolution="not_applied") > 0
