@@ -70,6 +70,9 @@ class InstantLink:
     def send(self, message):
         pass
 
+    def keep_open(self):
+        pass
+
     def cancel(self):
         pass
 

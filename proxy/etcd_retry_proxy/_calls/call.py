@@ -178,7 +178,7 @@ class Call:
             delivery.method.path, metadata, attempt.deadline, delivery.request, sent
         )
         self._open.append(sent)
-        if delivery.plan.blocks:
+        if delivery.needs_this_answer:
             sent.upstream.keep_open()
 
     def _end(self, now: float) -> None:

@@ -124,7 +124,7 @@ class Members:
             self.refresh()
 
     def link_died(self, links: MemberLinks, link: Link, why: str) -> None:
-        """Fail the calls that wait on it, but for locks, and use none of the member's links again."""
+        """Use none of the member's links again, and fail the calls on this one that can do without it."""
         self._retire(links.member.endpoint)
         self.cluster.disconnected(links.member.endpoint, why, self._now(), in_silence=True)
         self.probe_now()

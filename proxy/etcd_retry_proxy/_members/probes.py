@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Final
 
-from etcd_retry_proxy._asking import ask, first_message
+from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.cluster.history import EMPTY_REVISION
 from etcd_retry_proxy._core.cluster.report import Report, Roster
@@ -13,7 +13,7 @@ from etcd_retry_proxy._core.records import Problem
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
 from etcd_retry_proxy._core.versions import Version, parse_version
-from etcd_retry_proxy._members.links import QUORUM_READ, was_answered
+from etcd_retry_proxy._members.links import QUORUM_READ, header_at, was_answered
 from etcd_retry_proxy._members.login import Login
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._ports import Link
@@ -23,9 +23,6 @@ _ALARMS: Final = ("NOSPACE", "CORRUPT")
 _FIRST_KEY: Final = b"\0"
 _NO_END: Final = b"\0"
 _DEFAULT_QUOTA_BYTES: Final = 2 << 30
-_EMPTY_WATCH: Final = pb.WatchRequest(
-    create=pb.WatchCreateRequest(key=b"b", range_end=b"a")
-).SerializeToString()
 _BLIND: Final = Problem(
     "etcd's auth refuses the proxy's probes",
     "without --user or a client certificate it cannot tell who leads, so writes may go through a follower",
@@ -97,9 +94,7 @@ class Probes:
             raise
 
     async def header(self) -> pb.Header:
-        """Who the member is and how far it has come. The refusal of an empty watch says so, to anyone."""
-        refusal = await first_message(self._link, methods.WATCH.path, _EMPTY_WATCH, (), self._timeout)
-        return pb.Reply.FromString(refusal).header
+        return await header_at(self._link, self._timeout)
 
     async def _send(self, method: methods.Method, request: bytes, metadata: Metadata) -> bytes:
         return await ask(self._link, method.path, request, metadata, self._timeout)

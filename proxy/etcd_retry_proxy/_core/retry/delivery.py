@@ -25,6 +25,8 @@ from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _MAX_OPEN: Final = 4
+_MAX_BREAKS: Final = 5
+"""More than a cluster's members lose in turn. It is then the call that breaks the connections of others."""
 _BEHIND_IN_ELECTION: Final = Verdict(outcomes.Outcome.NOT_APPLIED, "future_revision", stale_view=True)
 
 
@@ -106,7 +108,7 @@ class Delivery:
         self.last_failure: Failure | None = None
         self._last_verdict: Verdict | None = None
         self._last: Attempt | None = None
-        self._failures = 0
+        self._failures = self._breaks = 0
         self._not_before = 0.0
         self._held_since: float | None = None
         self._hedged = False
@@ -121,6 +123,11 @@ class Delivery:
     def may_hedge(self) -> bool:
         """Whether the mere passing of time may change the next step."""
         return self.plan is methods.READ and not self._hedged and bool(self._open)
+
+    @property
+    def needs_this_answer(self) -> bool:
+        """Whether only its attempts can tell its outcome. A silent connection is then worth waiting for."""
+        return self.plan.safety is not Safety.REPEATABLE and not self.plan.settled_elsewhere
 
     # Events
 
@@ -156,6 +163,8 @@ class Delivery:
             self._checked = attempt.member
             return verdict
         self.last_failure = failure
+        if verdict is outcomes.CONNECTION_LOST:
+            self._breaks += 1
         if verdict.passes:
             self._last, self._last_verdict = attempt, verdict
             self._troubled(verdict.reason)
@@ -225,6 +234,10 @@ class Delivery:
             return self.ledger.give_up(outcomes.CALLER_GAVE_UP)
         if not self.ledger.may_send or self.caller.has_left or has_given_up(self.caller, now):
             return self._wait(math.inf, now)
+        if self._breaks >= _MAX_BREAKS:
+            return (
+                self._wait(math.inf, now) if self._open else self.ledger.give_up(outcomes.BREAKS_CONNECTIONS)
+            )
         if now < self._not_before:
             return self._wait(self._not_before, now)
         member = self._target()
