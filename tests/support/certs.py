@@ -1,6 +1,7 @@
 """Certificate authorities for tests."""
 
 import datetime
+import inspect
 import ipaddress
 import itertools
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from etcd_retry_proxy._lab.member import Tls
@@ -42,42 +43,56 @@ class Identity:
 
 
 class Authority:
-    """A CA that writes what it issues to `folder`. `cert` is the file of its own certificate."""
+    """A CA that writes what it issues to `folder`. `cert` is the file of its own certificate.
 
-    def __init__(self, folder, name="test-ca"):
+    With a `parent` it is an intermediate one. `extensions` replace those of an ordinary CA.
+    """
+
+    def __init__(self, folder, name="test-ca", *, parent=None, key=None, extensions=None):
         self._folder = Path(folder) / name
         self._folder.mkdir(parents=True)
         self._serial = itertools.count(1)
-        self._key = ec.generate_private_key(ec.SECP256R1())
+        self._key = key or ec.generate_private_key(ec.SECP256R1())
         self._name = _name(name)
-        usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
+        usage = key_usage("digital_signature", "key_cert_sign", "crl_sign")
         self.cert = self._folder / "ca.crt"
-        self._sign(self.cert, self._name, self._key, _YEAR, x509.BasicConstraints(True, None), usage)
+        extensions = extensions or [x509.BasicConstraints(True, None), usage]
+        (parent or self)._sign(self.cert, self._name, self._key, _YEAR, *extensions)
 
     @property
     def pem(self):
         """Trusts this authority, and shows no certificate."""
         return Pem(self.cert.read_bytes())
 
-    def issue(self, common_name, hosts=("127.0.0.1", "localhost"), *, lifetime=_YEAR):
-        """A new certificate for both server and client use. A `lifetime` of minus an hour has expired."""
-        key = ec.generate_private_key(ec.SECP256R1())
+    def issue(
+        self, common_name, hosts=("127.0.0.1", "localhost"), *, lifetime=_YEAR, key=None, extensions=None
+    ):
+        """A new certificate. A `lifetime` of minus an hour has expired.
+
+        It is for both server and client use, unless `extensions` are given.
+        """
+        key = key or ec.generate_private_key(ec.SECP256R1())
         serial = next(self._serial)
         identity = Identity(self._folder / f"{serial}.crt", self._folder / f"{serial}.key", self.cert)
-        extensions = [
-            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
-        ]
+        both = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
+        extensions = [both] if extensions is None else list(extensions)
         if hosts:
             extensions.append(x509.SubjectAlternativeName([_host(host) for host in hosts]))
         self._sign(identity.cert, _name(common_name), key, lifetime, *extensions)
+        forms = serialization.PrivateFormat
+        form = forms.PKCS8 if isinstance(key, ed25519.Ed25519PrivateKey) else forms.TraditionalOpenSSL
         identity.key.write_bytes(
-            key.private_bytes(
-                serialization.Encoding.PEM,
-                serialization.PrivateFormat.TraditionalOpenSSL,
-                serialization.NoEncryption(),
-            )
+            key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
         )
         return identity
+
+    def revocation_list(self, *revoked, encoding=serialization.Encoding.DER):
+        """The bytes of a list of these identities or authorities. It is overdue, which etcd does not mind."""
+        now = datetime.datetime.now(datetime.UTC)
+        serials = (x509.load_pem_x509_certificate(one.cert.read_bytes()).serial_number for one in revoked)
+        entries = [x509.RevokedCertificateBuilder(serial, now - _YEAR).build() for serial in serials]
+        builder = x509.CertificateRevocationListBuilder(self._name, now - 2 * _YEAR, now - _YEAR, [], entries)
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(encoding)
 
     def cluster_tls(self, *, mutual=True):
         """For `make_cluster(tls=...)`: a certificate for each member and, if `mutual`, one from each client.
@@ -101,8 +116,14 @@ class Authority:
             x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
         ):
-            builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
+            critical = isinstance(extension, x509.BasicConstraints | x509.UnrecognizedExtension)
+            builder = builder.add_extension(extension, critical)
         file.write_bytes(builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM))
+
+
+def key_usage(*uses):
+    every = inspect.signature(x509.KeyUsage).parameters
+    return x509.KeyUsage(**dict.fromkeys(every, False) | dict.fromkeys(uses, True))
 
 
 def _name(common_name):
@@ -112,6 +133,8 @@ def _name(common_name):
 
 
 def _host(host):
+    if not isinstance(host, str):
+        return host
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

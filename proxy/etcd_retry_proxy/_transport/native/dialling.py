@@ -3,37 +3,26 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
-import random
 import socket
 import ssl
-from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._ports import Pem
+from etcd_retry_proxy._transport import peers
+from etcd_retry_proxy._transport.names import DialError, Place, connect, reach
 from etcd_retry_proxy._transport.native import tls
 from etcd_retry_proxy._transport.native.calls import MemberConnection, Owner
 from etcd_retry_proxy._transport.native.wire import Wire
 
+__all__ = ["DialError", "Dialler", "MemberWire", "Place"]
+
 _ALERT_SECONDS: Final = 0.5
 _PEER_PORT: Final = "is this the peer port? etcd serves clients on 2379 by default, and peers on 2380"
-_WRONG_NAME: Final = (62, 64)  # X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH.
-_OUT_OF_DATE: Final = (9, 10)  # X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED.
 _CERTIFICATE_ALERTS: Final = ("CERTIFICATE", "UNKNOWN_CA", "DECRYPT_ERROR", "ACCESS_DENIED")
-
-
-class DialError(Exception):
-    """Its message names the cause."""
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """One of the addresses that a member's name stands for."""
-
-    family: socket.AddressFamily
-    where: Any
 
 
 class MemberWire(Wire[MemberConnection]):
@@ -43,6 +32,11 @@ class MemberWire(Wire[MemberConnection]):
         self.settled: asyncio.Future[Exception | None] = self.loop.create_future()
         """Done when the member's settings have come, or never will."""
         self.first_bytes = b""
+        self.certificate: peers.Certificate = {}
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.certificate = transport.get_extra_info("peercert") or {}
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -62,23 +56,11 @@ class Dialler:
         self._address = address
         self._pem = pem
         self._settings = settings
-        self.server_name = (settings and settings.tls_server_name) or address.host.partition("%")[0]
+        self.server_name = peers.server_name(address, settings)
 
     async def find(self, owner: Owner, timeout: float) -> tuple[MemberWire, Place]:
         """Look the name up, and connect to any of its addresses. Raises DialError."""
-        loop = asyncio.get_running_loop()
-        give_up_at = loop.time() + timeout
-        places = await self._look_up(timeout)
-        # Dialling a name again must be able to reach another of its addresses.
-        random.shuffle(places)
-        causes = []
-        for left, place in zip(range(len(places), 0, -1), places, strict=True):
-            share = timeout if len(places) == 1 else (give_up_at - loop.time()) / left
-            try:
-                return await self.open(owner, place, share), place
-            except DialError as error:
-                causes.append(str(error))
-        raise DialError("; ".join(sorted(set(causes))))
+        return await reach(self._address, timeout, functools.partial(self._open, owner), MemberWire.abort)
 
     async def open(self, owner: Owner, place: Place, timeout: float) -> MemberWire:
         """Raises DialError."""
@@ -88,21 +70,6 @@ class Dialler:
         except TimeoutError:
             raise DialError(f"no answer within {timeout:.2g} s") from None
 
-    async def _look_up(self, timeout: float) -> list[Place]:
-        host, port = self._address.host, self._address.port
-        if self._address.scheme == "unix":
-            return [Place(socket.AF_UNIX, host)]
-        try:
-            try:
-                found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-            except socket.gaierror:
-                async with asyncio.timeout(timeout):
-                    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
-            cause = getattr(error, "strerror", None) or str(error) or f"no answer within {timeout:g} s"
-            raise DialError(f"cannot look up the name '{host}': {cause}") from None
-        return list({Place(family, where) for family, _, _, _, where in found})
-
     async def _open(self, owner: Owner, place: Place) -> MemberWire:
         context = None
         if self._address.scheme == "https":
@@ -111,7 +78,7 @@ class Dialler:
             except OSError as error:
                 raise DialError(f"cannot use --cacert, --cert or --key: {error}") from None
         try:
-            sock = await _connect(place)
+            sock = await connect(place)
         except OSError as error:
             raise DialError(os.strerror(error.errno).lower() if error.errno else str(error)) from None
         wire = MemberWire(owner)
@@ -120,8 +87,10 @@ class Dialler:
         except OSError as error:
             raise DialError(await self._why_no_handshake(error, place)) from None
         try:
+            if context is not None:
+                peers.entry_for(self.server_name, wire.certificate)
             failure = await wire.settled
-        except asyncio.CancelledError:
+        except (DialError, asyncio.CancelledError):
             transport.abort()
             raise
         if wire.connection.greeted and not wire.connection.going_away:
@@ -133,24 +102,17 @@ class Dialler:
         self, protocol: asyncio.Protocol, sock: socket.socket, context: ssl.SSLContext | None
     ) -> asyncio.Transport:
         loop = asyncio.get_running_loop()
-        connect = loop.create_unix_connection if sock.family == socket.AF_UNIX else loop.create_connection
-        name = self.server_name if context else None
-        transport, _ = await connect(lambda: protocol, sock=sock, ssl=context, server_hostname=name)
+        attach = loop.create_unix_connection if sock.family == socket.AF_UNIX else loop.create_connection
+        name = self.server_name.removesuffix(".") if context else None
+        transport, _ = await attach(lambda: protocol, sock=sock, ssl=context, server_hostname=name)
         return transport
 
     # Causes
 
     async def _why_no_handshake(self, error: OSError, place: Place) -> str:
         if isinstance(error, ssl.SSLCertVerificationError):
-            if error.verify_code in _WRONG_NAME:
-                return (
-                    f"the member's certificate is not valid for '{self.server_name}'; "
-                    "use an address that it names, or set --tls-server-name"
-                )
-            if error.verify_code in _OUT_OF_DATE:
-                return f"the member's certificate is out of date: {error.verify_message}"
             roots = "--cacert" if self._pem.ca else "the system's roots, and --cacert is not set"
-            return f"the member's certificate is not signed by a CA in {roots} ({error.verify_message})"
+            return f"the member's certificate {peers.fault_of(error, 'server', roots)}"
         reason = getattr(error, "reason", None) or ""
         if "ALERT" in reason or reason == "UNSUPPORTED_PROTOCOL":
             return self._explain_alert(reason)
@@ -199,7 +161,7 @@ class Dialler:
             async with asyncio.timeout(_ALERT_SECONDS):
                 context = tls.toward_members(self._pem, self._settings)
                 protocol = asyncio.StreamReaderProtocol(reader)
-                transport = await self._attach(protocol, await _connect(place), context)
+                transport = await self._attach(protocol, await connect(place), context)
                 try:
                     await reader.read(1)
                 finally:
@@ -211,30 +173,16 @@ class Dialler:
     async def _speaks_tls(self, place: Place) -> bool:
         try:
             context = tls.toward_members(Pem(), None)
-            (await self._attach(asyncio.Protocol(), await _connect(place), context)).abort()
+            (await self._attach(asyncio.Protocol(), await connect(place), context)).abort()
         except OSError as error:
             reason = getattr(error, "reason", None) or ""
             return isinstance(error, ssl.SSLCertVerificationError) or "ALERT" in reason
         return True
 
 
-async def _connect(place: Place) -> socket.socket:
-    """There is no TCP keepalive, since no timer may close a link."""
-    sock = socket.socket(place.family)
-    try:
-        sock.setblocking(False)
-        if place.family != socket.AF_UNIX:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        await asyncio.get_running_loop().sock_connect(sock, place.where)
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
 async def _answers_plaintext(place: Place) -> bool:
     loop = asyncio.get_running_loop()
-    with contextlib.suppress(OSError), await _connect(place) as sock:
+    with contextlib.suppress(OSError), await connect(place) as sock:
         await loop.sock_sendall(sock, b"GET /version HTTP/1.0\r\n\r\n")
         status = (await loop.sock_recv(sock, 16)).split()
         # Go's server for HTTPS answers plaintext too, with 400.

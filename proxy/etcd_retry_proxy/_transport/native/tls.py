@@ -26,6 +26,7 @@ def toward_clients(pem: Pem, settings: Settings, *, http1: bool) -> ssl.SSLConte
 @functools.lru_cache(maxsize=4)
 def _toward_members(pem: Pem, min_version: str, suites: tuple[str, ...]) -> ssl.SSLContext:
     context = _context(ssl.PROTOCOL_TLS_CLIENT, pem, min_version, suites)
+    context.check_hostname = False  # `peers.entry_for` does that, by Go's rules.
     if pem.ca is None:
         context.load_default_certs()
     context.set_alpn_protocols(["h2"])
