@@ -204,3 +204,5 @@ class Pem:
     ca: bytes | None = None
     cert: bytes | None = None
     key: bytes | None = None
+    revoked: frozenset[int] = frozenset()
+    """The serial numbers of the client certificates to refuse."""

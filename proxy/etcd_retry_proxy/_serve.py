@@ -16,13 +16,14 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._control.commands import Commands, handlers_of
 from etcd_retry_proxy._control.server import ControlServer
 from etcd_retry_proxy._memory import keep_tidy
+from etcd_retry_proxy._notify import feed_watchdog, notify
 from etcd_retry_proxy._ports import Listener
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.telemetry import Telemetry
 from etcd_retry_proxy._transport import transport_of
 from etcd_retry_proxy._transport.certificate_trial import CertificateTrial
 from etcd_retry_proxy._transport.certificates import CertificateFiles
-from etcd_retry_proxy._transport.pem_files import PemFiles
+from etcd_retry_proxy._transport.pem_files import TOWARD_CLIENTS, TOWARD_ETCD, PemFiles
 from etcd_retry_proxy._waiting import first_of
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ async def _serve(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    files: list[CertificateFiles] = []
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _read_again, files, settings)
     telemetry = Telemetry(settings)
     emit = telemetry.emit
     transport = transport_of(settings)
@@ -86,15 +89,17 @@ async def _serve(settings: Settings) -> None:
 
     async with contextlib.AsyncExitStack() as stack:
         try:
-            to_etcd = CertificateFiles(PemFiles.of(settings, "cacert", "cert"), emit)
-            to_clients = CertificateFiles(PemFiles.of(settings, "trusted_ca_file", "cert_file"), emit)
+            to_etcd = CertificateFiles(PemFiles.of(settings, *TOWARD_ETCD), emit)
+            to_clients = CertificateFiles(PemFiles.of(settings, *TOWARD_CLIENTS), emit)
+            if settings.cert_file and (why := await transport.why_unservable(to_clients.pem, settings)):
+                raise ValueError(f"--cert-file '{settings.cert_file}': {why}")
             proxy = Proxy(settings, lambda address: dial(address, to_etcd.pem), emit, random.Random())
             if address := settings.metrics_listen:
                 control = ControlServer(handlers_of(Commands(proxy, telemetry)))
                 control_socket = await stack.enter_async_context(control.serving(address.port))
                 stack.enter_context(telemetry.admin_port(address, control_socket))
             http = _HttpSide(proxy, settings)
-            listener = transport.Listener(proxy, settings, lambda: to_clients.pem, http.protocol)
+            listener = transport.Listener(proxy, settings, lambda: to_clients.pem, http.protocol, emit)
             await listener.start()
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
@@ -107,10 +112,15 @@ async def _serve(settings: Settings) -> None:
                     telemetry.run(proxy.levels),
                     keep_tidy(),
                     to_etcd.watch(CertificateTrial(telemetry.endpoints, dial)),
-                    to_clients.watch(),
+                    to_clients.watch(lambda _old, new: transport.why_unservable(new, settings)),
+                    feed_watchdog(),
                 )
             ]
+            files += to_etcd, to_clients
+            # Calls are held until etcd answers, so the clients may start whatever it does.
+            notify("READY=1")
             await stop.wait()
+            notify("STOPPING=1")
             stop.clear()
             log.info("draining calls in flight; a second signal stops at once")
             listener.stop_accepting()
@@ -121,6 +131,14 @@ async def _serve(settings: Settings) -> None:
             for task in background:
                 task.cancel()
         log.info("stopped")
+
+
+def _read_again(files: list[CertificateFiles], settings: Settings) -> None:
+    log.info("reading the certificate and password files again")
+    for each in files:
+        each.read_now()
+    if settings.password and (why := settings.password.read_again()):
+        log.warning("password not reloaded; keeping the last good one", error=why)
 
 
 async def _drain(proxy: Proxy, listener: Listener, http: _HttpSide) -> None:

@@ -150,9 +150,11 @@ class Server:
         self.pem = pem or Pem()
         if pem:  # The listener takes the material from `pem`, and never opens these.
             settings |= {"cert_file": "-", "key_file": "-", "trusted_ca_file": pem.ca and "-"}
-        self.service = Service()
+        self.service, self.records = Service(), []
         settings = settings_with(listen=(self.address,), **settings)
-        self.listener = transport(name).Listener(self.service, settings, lambda: self.pem)
+        self.listener = transport(name).Listener(
+            self.service, settings, lambda: self.pem, None, self.records.append
+        )
 
     async def __aenter__(self):
         await self.listener.start()

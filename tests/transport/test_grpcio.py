@@ -15,6 +15,7 @@ from tests.transport.rig import ECHO, Server, Sink, no_cycle_collector, soon
 async def test_grpc_still_words_a_call_that_found_no_connection_as_we_expect():
     """The one text of grpcio's from which we conclude that a write was never sent."""
     nowhere, sink = dial(parse_endpoint(f"{HOST}:{free_port()}")), Sink()
+    nowhere._channel = grpc.aio.insecure_channel(f"{HOST}:{free_port()}", link._OPTIONS)
     nowhere._connected = lambda: True  # As if the connection were lost just after the check.
     nowhere.call(ECHO, (), None, b"", sink)
     failure = await sink

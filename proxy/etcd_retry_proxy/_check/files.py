@@ -1,5 +1,6 @@
 """The files and folders that the settings name."""
 
+import asyncio
 import os
 import time
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ from typing import Final
 from etcd_retry_proxy._check.findings import Finding, ok, problem, warning
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._ports import Pem
-from etcd_retry_proxy._transport.pem_files import Material, PemFiles
+from etcd_retry_proxy._transport import transport_of
+from etcd_retry_proxy._transport.pem_files import TOWARD_CLIENTS, TOWARD_ETCD, Material, PemFiles
 
 _RENEW_DAYS: Final = 21
 
@@ -18,8 +20,9 @@ def check_certificates(settings: Settings) -> tuple[list[Finding], Pem | None]:
     """Also returns what to show etcd, unless a file of that is unusable."""
     findings = []
     pem: Pem | None = Pem()
-    for files in PemFiles.of(settings, "cacert", "cert", "trusted_ca_file", "cert_file"):
-        toward_etcd = files.role in ("cacert", "cert")
+    served = Pem()
+    for files in PemFiles.of(settings, *TOWARD_ETCD, *TOWARD_CLIENTS):
+        toward_etcd = files.role in TOWARD_ETCD
         try:
             material = files.parse(*files.read())
         except ValueError as error:
@@ -28,10 +31,17 @@ def check_certificates(settings: Settings) -> tuple[list[Finding], Pem | None]:
         else:
             findings.append(_dates(files, material))
             pem = material.put_in(pem) if pem and toward_etcd else pem
+            served = served if toward_etcd else material.put_in(served)
+    if served.cert and (why := asyncio.run(transport_of(settings).why_unservable(served, settings))):
+        findings.append(problem(f"--cert-file '{settings.cert_file}': {why}"))
     return findings, pem
 
 
 def _dates(files: PemFiles, material: Material) -> Finding:
+    if material.revoked is not None:
+        return ok(
+            f"{files.name} revokes {len(material.revoked)} certificate{'s' * (len(material.revoked) != 1)}"
+        )
     now = time.time()
     if why := files.out_of_date(material, now):
         return problem(why)

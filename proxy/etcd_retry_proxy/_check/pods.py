@@ -8,6 +8,8 @@ from typing import Any, Final
 
 import yaml
 
+from etcd_retry_proxy._config.kubernetes_flags import flag_name, list_entries
+
 Object = dict[str, Any]
 
 _PROGRAMS: Final = ("etcd-retry-proxy", "etcd_retry_proxy")
@@ -82,7 +84,8 @@ def _specs(node: object, seen: set[int]) -> Iterator[Object]:
 
 
 def _pod(spec: Object, environment: dict[str, str]) -> Pod:
-    sidecars, servers, data_prefix = [], [], None
+    sidecars, data_prefix = [], None
+    servers: list[str] = []
     for container in (*(spec.get("initContainers") or ()), *(spec.get("containers") or ())):
         variables, unresolved = _variables(container, environment)
         command = container.get("command") or ()
@@ -91,9 +94,9 @@ def _pod(spec: Object, environment: dict[str, str]) -> Pod:
             mounts = _mounts(container, spec)
             sidecars.append(Sidecar(container["name"], arguments, variables, unresolved, mounts))
         elif lists := _values(words, "--etcd-servers"):
-            overrides = ",".join(_values(words, "--etcd-servers-overrides"))
-            urls = re.split("[,;]", ",".join([*lists, re.sub("[^,]*#", "", overrides)]))
-            servers += [url.strip() for url in urls if url.strip()]
+            entries = _entries([*lists, *_values(words, "--etcd-servers-overrides")])
+            urls = (url.strip() for entry in entries for url in entry.rpartition("#")[2].split(";"))
+            servers += filter(None, urls)
             prefix = (_values(words, "--etcd-prefix") or ["/registry"])[-1]
             data_prefix = f"/{prefix.strip('/')}/".replace("//", "/")
     return Pod(sidecars, servers, data_prefix)
@@ -110,10 +113,17 @@ def _after_serve(words: list[str], container: Object) -> list[str] | None:
 
 def _values(words: list[str], flag: str) -> list[str]:
     return [
-        following if word == flag else word.partition("=")[2]
+        word.partition("=")[2] if "=" in word else following
         for word, following in zip(words, [*words[1:], ""], strict=False)
-        if word.partition("=")[0] == flag
+        if flag_name(word) == flag
     ]
+
+
+def _entries(lists: list[str]) -> list[str]:
+    try:
+        return [entry for text in lists for entry in list_entries(text)]
+    except ValueError as error:
+        raise ValueError(f"has a bad flag: {error}") from None
 
 
 def _variables(container: Object, ours: dict[str, str]) -> tuple[dict[str, str], list[str]]:

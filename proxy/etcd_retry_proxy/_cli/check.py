@@ -19,7 +19,10 @@ from etcd_retry_proxy._cli.params import DURATION, PATH, BadSettings, OneLineErr
 from etcd_retry_proxy._config.describing import describe
 from etcd_retry_proxy._config.settings import Settings
 
-_FILES: Final = ("cacert", "cert", "key", "cert_file", "key_file", "trusted_ca_file", "password_file")
+_FILES: Final = (
+    *("cacert", "cert", "key", "password_file"),
+    *("cert_file", "key_file", "trusted_ca_file", "client_crl_file"),
+)
 _IN_THE_IMAGE: Final = ("/etc/ssl/certs/", "/usr/")
 _COLOURS: Final = {Level.OK: "green", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 

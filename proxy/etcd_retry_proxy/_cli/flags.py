@@ -79,6 +79,7 @@ FLAGS: Final = (
     _flag("cert-file", "The certificate of the https:// listeners.", type=PATH),
     _flag("key-file", "The key of --cert-file.", type=PATH),
     _flag("trusted-ca-file", "Require client certificates, and verify them with this CA bundle.", type=PATH),
+    _flag("client-crl-file", "Refuse the client certificates in this revocation list.", type=PATH),
     _list(
         "allowed-cn",
         "With etcd auth on, let a caller with this common name and no token act as --cert. Repeatable.",
@@ -86,7 +87,7 @@ FLAGS: Final = (
     ),
     _flag(
         "allow-unauthenticated-clients",
-        "Allow a TCP listener without client certificates beyond loopback, or together with --cert.",
+        "Allow a TCP listener without client certificates where it would let in more callers than etcd does.",
         is_flag=True,
     ),
     _word("tls-min-version", "The oldest TLS version to speak, to etcd and to clients."),

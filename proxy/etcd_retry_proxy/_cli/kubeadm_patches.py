@@ -1,5 +1,6 @@
 """`etcd-retry-proxy kubeadm-patches`."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -16,9 +17,11 @@ from etcd_retry_proxy._cli.params import PATH, BadSettings
 from etcd_retry_proxy._config.parsing import parse_metrics_address
 from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN, Settings
 from etcd_retry_proxy._core.address import Address, split_list
-from etcd_retry_proxy._deploy import DeployError, first_node, patches, ports, sidecar
+from etcd_retry_proxy._deploy import DeployError, first_node, local_etcd, patches, ports, sidecar
 from etcd_retry_proxy._deploy.manifest import Manifest, Object, read_pod, sidecars_of
-from etcd_retry_proxy._transport.pem_files import PemFiles
+from etcd_retry_proxy._ports import Pem
+from etcd_retry_proxy._transport import transport_of
+from etcd_retry_proxy._transport.pem_files import TOWARD_CLIENTS, TOWARD_ETCD, PemFiles
 
 # The flags of `serve` that need no mount and do not clash with what the patches set.
 _TUNING_FLAGS: Final = frozenset(
@@ -123,6 +126,11 @@ def _split_tuning(words: tuple[str, ...]) -> tuple[tuple[str, ...], str | None]:
 @click.option("--cert-file", type=PATH, help="With --mtls, what to serve with. [default: etcd's server.crt]")
 @click.option("--key-file", type=PATH, help="The key of --cert-file.")
 @click.option(
+    "--client-crl-file",
+    type=PATH,
+    help="With --mtls, the list of revoked client certificates. [default: that of this node's etcd]",
+)
+@click.option(
     "--mount-folders",
     is_flag=True,
     help="Mount the certificates' folders, for tools that renew by replacing files. Refused if they hold "
@@ -165,7 +173,11 @@ def _check_combination(ctx: click.Context) -> None:
     }
     if ("--cert-file" in given) != ("--key-file" in given):
         raise click.UsageError("pass both --cert-file and --key-file, or neither")
-    for flag, needed in (("--cert-file", "--mtls"), ("--in-place", "--revert")):
+    for flag, needed in (
+        ("--cert-file", "--mtls"),
+        ("--client-crl-file", "--mtls"),
+        ("--in-place", "--revert"),
+    ):
         if flag in given and needed not in given:
             raise click.UsageError(f"{flag} is only used with {needed}")
 
@@ -182,6 +194,7 @@ def _patches(
     mtls: bool,
     cert_file: Path | None,
     key_file: Path | None,
+    client_crl_file: Path | None,
     mount_folders: bool,
     metrics_listen: Address,
     cpu_request: str,
@@ -191,18 +204,26 @@ def _patches(
     if image is None:
         raise click.UsageError("--image is required: build the Dockerfile and give the name you pushed it as")
     tuning, late_cluster_id = _split_tuning(serve_flags)
+    before_init = before_init or kubeadm_config is not None
+    if mtls and client_crl_file is None:
+        client_crl_file = (
+            first_node.expected_revocation_list(kubeadm_config)
+            if before_init
+            else local_etcd.revocation_list(path)
+        )
     options = sidecar.Options(
         image=image,
         other_members=tuple(entry for text in endpoints for entry in split_list(text)),
         mtls=mtls,
         serving_pair=(cert_file.absolute(), key_file.absolute()) if cert_file and key_file else None,
+        revocation_list=client_crl_file and client_crl_file.absolute(),
         mount_folders=mount_folders,
         metrics=metrics_listen,
         cpu=cpu_request,
         memory=memory_request,
         cluster_id=cluster_id if late_cluster_id is None else late_cluster_id,
         serve_flags=("--exactly-once", *tuning) if exactly_once else tuning,
-        before_init=before_init or kubeadm_config is not None,
+        before_init=before_init,
     )
     manifest = first_node.expected_manifest(kubeadm_config) if options.before_init else _read_manifest(path)
     change = sidecar.plan(manifest, options)
@@ -235,10 +256,14 @@ def _settings(container: Object) -> Settings:
     _program, _serve, *arguments = container["command"]
     try:
         settings = settings_of(arguments, {})
-        for files in PemFiles.of(settings, "cacert", "cert", "trusted_ca_file", "cert_file"):
+        served = Pem()
+        for files in PemFiles.of(settings, *TOWARD_ETCD, *TOWARD_CLIENTS):
             # Only before `kubeadm init` can one be missing.
             if all(path.exists() for path in (files.certificates, files.key) if path):
-                files.parse(*files.read())
+                material = files.parse(*files.read())
+                served = material.put_in(served) if files.role in TOWARD_CLIENTS else served
+        if served.cert and (why := asyncio.run(transport_of(settings).why_unservable(served, settings))):
+            raise ValueError(f"--cert-file '{settings.cert_file}': {why}")
     except (BadSettings, ValueError) as error:
         raise DeployError(f"the sidecar {container['name']} would not start: {error}") from error
     return settings

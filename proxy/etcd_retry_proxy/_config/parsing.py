@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from etcd_retry_proxy._config.settings import Secret, Settings
+from etcd_retry_proxy._config.password import Secret
+from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address, parse_endpoint, parse_listener, split_list
 
 
@@ -94,10 +95,9 @@ def _credentials(
             "the password is given twice; keep one of --password-file, its variable and NAME:PASSWORD"
         )
     if file is not None:
-        try:
-            password = file.read_text(encoding="utf-8-sig").rstrip("\r\n")
-        except (OSError, UnicodeError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-            raise ValueError(f"--password-file: cannot read {str(file)!r}: {cause}") from None
+        secret = Secret("", file)
+        if why := secret.read_again():
+            raise ValueError(why)
+        return name or None, secret
     password = inline or password
     return name or None, Secret(password) if password else None

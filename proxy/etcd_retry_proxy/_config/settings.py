@@ -5,21 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from etcd_retry_proxy._config.ciphers import check_cipher_suites
+from etcd_retry_proxy._config.password import Secret
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.timing import Timing
 
 DEFAULT_LISTEN = "http://127.0.0.1:23790"
 DEFAULT_METRICS_LISTEN = "127.0.0.1:23791"
-
-
-@dataclass(frozen=True)
-class Secret:
-    """Text that stays out of anything that prints the settings."""
-
-    _text: str = field(repr=False)
-
-    def get_secret_value(self) -> str:
-        return self._text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +51,7 @@ class Settings:
     cert_file: Path | None = None
     key_file: Path | None = None
     trusted_ca_file: Path | None = None
+    client_crl_file: Path | None = None
     allowed_cn: frozenset[str] = frozenset()
     allow_unauthenticated_clients: bool = False
 
@@ -83,6 +75,7 @@ class Settings:
         for flag, needed in (
             *(("cert", "key"), ("key", "cert"), ("cert_file", "key_file"), ("key_file", "cert_file")),
             *(("trusted_ca_file", "cert_file"), ("allowed_cn", "trusted_ca_file"), ("state_dir", "discover")),
+            ("client_crl_file", "trusted_ca_file"),
         ):
             if getattr(self, flag) and not getattr(self, needed):
                 raise ValueError(f"{_flag(flag)} is set but {_flag(needed)} is not; it needs both")
@@ -113,16 +106,21 @@ class Settings:
             )
             if checks_callers or self.allow_unauthenticated_clients:
                 continue
-            if self.cert or not listener.is_local:
-                risk = (
-                    "lend the --cert identity to every local process"
-                    if listener.is_local
-                    else "open etcd to the network"
-                )
+            if risk := self._risk_of(listener):
                 raise ValueError(
                     f"--listen '{listener}' would {risk}; use unix://, or https:// with --trusted-ca-file, "
                     "or pass --allow-unauthenticated-clients"
                 )
+
+    def _risk_of(self, open_listener: Address) -> str:
+        """Who would get in that etcd itself keeps out."""
+        if not open_listener.is_local:
+            return "open etcd to the network"
+        if self.cert:
+            return "lend the --cert identity to every local process"
+        if any(endpoint.scheme == "unix" for endpoint in self.endpoints):
+            return "open etcd's unix socket to every local user"
+        return ""
 
     def _check_tls(self) -> None:
         check_cipher_suites(self.cipher_suites)

@@ -4,10 +4,12 @@ This follows `getAPIServerCommand` in kubeadm's app/phases/controlplane/manifest
 kubeadm choose other flags, it stops at the patches' own test, so a wrong guess is never applied.
 """
 
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Final
+from typing import Final, TypeVar
 
 from etcd_retry_proxy._deploy import DeployError
+from etcd_retry_proxy._deploy.local_etcd import CRL_FILE
 from etcd_retry_proxy._deploy.manifest import (
     APISERVER,
     CA_FILE,
@@ -19,19 +21,35 @@ from etcd_retry_proxy._deploy.manifest import (
     read_documents,
 )
 
+T = TypeVar("T")
+
 _CERTIFICATES: Final = "/etc/kubernetes/pki"
 
 
 def expected_manifest(config: Path | None) -> Manifest:
     """`config` is the file for `kubeadm init --config`. Without one, kubeadm's defaults apply."""
+    return _read(config, _manifest)
+
+
+def expected_revocation_list(config: Path | None) -> Path | None:
+    """Stacked etcd's `--client-crl-file`. kubeadm mounts etcd's folders at their own paths."""
+
+    def find(cluster: Object, _init: Object) -> Path | None:
+        file = dict(_extra_flags((cluster.get("etcd") or {}).get("local") or {})).get(CRL_FILE)
+        return Path(file) if file else None
+
+    return _read(config, find)
+
+
+def _read(config: Path | None, conclude: Callable[[Object, Object], T]) -> T:
     if config is None:
-        return _manifest({}, {})
+        return conclude({}, {})
     kinds = {part.get("kind"): part for part in read_documents(config) if isinstance(part, dict)}
     cluster, init = kinds.get("ClusterConfiguration"), kinds.get("InitConfiguration")
     if cluster is None and init is None:
         raise DeployError(f"{config} holds no ClusterConfiguration and no InitConfiguration")
     try:
-        return _manifest(cluster or {}, init or {})
+        return conclude(cluster or {}, init or {})
     except (AttributeError, KeyError, TypeError) as error:
         raise DeployError(
             f"{config} has a field of the wrong shape; `kubeadm config validate --config {config}` names it"

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import yaml
 
+from etcd_retry_proxy._config.kubernetes_flags import flag_name, list_entries
 from etcd_retry_proxy._deploy import DeployError
 
 Object = dict[str, Any]
@@ -67,7 +68,7 @@ class Manifest:
 
     def flags(self, *names: str) -> list[str]:
         """These flags as they are written, in the order of `names`."""
-        return [word for name in names for word in self.container["command"] if _flag_name(word) == name]
+        return [word for name in names for word in self.container["command"] if flag_name(word) == name]
 
     def value(self, name: str) -> str:
         """A flag of which the last one counts; empty if there is none."""
@@ -75,20 +76,22 @@ class Manifest:
 
     def values(self, name: str) -> list[str]:
         """The entries of a list flag, which add up when it is repeated."""
-        lists = (word.partition("=")[2] for word in self.flags(name))
-        return [entry.strip() for text in lists for entry in text.split(",") if entry.strip()]
+        try:
+            return [entry for word in self.flags(name) for entry in list_entries(word.partition("=")[2])]
+        except ValueError as error:
+            raise DeployError(f"{name}: {error}") from error
 
     def check_flags_are_kubeadms(self) -> None:
         """The patches find each flag by its text, so it must be spelled as kubeadm will write it again."""
-        stray = [word for word in self.container.get("args") or () if _flag_name(word) in _ETCD_FLAGS]
+        stray = [word for word in self.container.get("args") or () if flag_name(word) in _ETCD_FLAGS]
         stray += [word for word in self.flags(*_ETCD_FLAGS) if "=" not in word]
         if stray:
             raise DeployError(
-                f"kubeadm did not write {stray[0]}; expected {_flag_name(stray[0])}=VALUE under `command`"
+                f"kubeadm did not write {stray[0]}; expected {flag_name(stray[0])}=VALUE under `command`"
             )
 
     def host_path(self, path: str) -> Path:
-        """Where a file that kube-apiserver reads is on the node."""
+        """Where a file that the container reads is on the node."""
         inside = PurePosixPath(path)
         mounts = [
             m for m in self.container.get("volumeMounts") or () if inside.is_relative_to(m["mountPath"])
@@ -98,7 +101,9 @@ class Manifest:
             if mount and volume["name"] == mount["name"] and "hostPath" in volume:
                 rest = inside.relative_to(mount["mountPath"])
                 return Path(volume["hostPath"]["path"], mount.get("subPath", ""), rest)
-        raise DeployError(f"{APISERVER} reads {path}, but none of its hostPath volumes holds that")
+        raise DeployError(
+            f"{self.container['name']} reads {path}, but none of its hostPath volumes holds that"
+        )
 
 
 def read_documents(path: Path) -> list[Any]:
@@ -110,23 +115,19 @@ def read_documents(path: Path) -> list[Any]:
         raise DeployError(f"{path} is not YAML: {' '.join(str(error).split())}") from error
 
 
-def read_pod(path: Path) -> Object:
+def read_pod(path: Path, name: str = APISERVER) -> Object:
     """The static pod as it stands."""
     match read_documents(path):
         case [
             {"kind": "Pod", "metadata": {}, "spec": {"containers": [{"command": [*_]} as first, *_]}} as pod
         ]:
-            if first.get("name") == APISERVER:
+            if first.get("name") == name:
                 return dict(pod)
-    raise DeployError(f"{path} is not kubeadm's static pod for {APISERVER}")
+    raise DeployError(f"{path} is not kubeadm's static pod for {name}")
 
 
 def sidecars_of(pod: Object) -> list[Object]:
     return [one for one in pod["spec"].get("initContainers") or () if one["name"].startswith(NAME)]
-
-
-def _flag_name(word: object) -> str:
-    return str(word).partition("=")[0]
 
 
 def _without_sidecar(patched: Object) -> Object:
@@ -142,8 +143,10 @@ def _without_sidecar(patched: Object) -> Object:
         return pod
 
     replaced = shlex.split(annotation)
-    names = {_flag_name(word) for word in replaced}
-    apiserver["command"] = [word for word in apiserver["command"] if _flag_name(word) not in names] + replaced
+    names = {flag_name(word) for word in replaced}
+    # The patches' own flags have dashes. Any other spelling that is still there is the user's.
+    others = [word for word in apiserver["command"] if str(word).partition("=")[0] not in names]
+    apiserver["command"] = others + replaced
     for owner, key in ((spec, "initContainers"), (spec, "volumes"), (apiserver, "volumeMounts")):
         if kept := [item for item in owner.pop(key, None) or () if not item["name"].startswith(NAME)]:
             owner[key] = kept

@@ -37,6 +37,7 @@ class Options:
     other_members: tuple[str, ...]
     mtls: bool
     serving_pair: tuple[Path, Path] | None
+    revocation_list: Path | None
     mount_folders: bool
     metrics: Address
     cpu: str
@@ -236,6 +237,8 @@ def _files(manifest: Manifest, options: Options) -> dict[str, Path]:
             )
         files["--cert-file"], files["--key-file"] = options.serving_pair or stacked
         files["--trusted-ca-file"] = files["--cacert"]
+        if options.revocation_list is not None:
+            files["--client-crl-file"] = options.revocation_list
     for flag, file in files.items():
         if options.before_init and not file.exists():
             continue

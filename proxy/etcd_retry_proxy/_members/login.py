@@ -26,6 +26,8 @@ class Login:
         self._members = members
         self._send = send
         self._token: Metadata = ()
+        self._accepted = ""
+        """The last password that worked."""
         self._refused_at = NEVER
         self._lock = asyncio.Lock()
 
@@ -50,16 +52,23 @@ class Login:
         async with self._lock:
             if self._token != stale or now() - self._refused_at < _AFTER_REFUSAL_SECONDS:
                 return self._token != stale
-            request = pb.AuthenticateRequest(
-                name=settings.user, password=settings.password.get_secret_value()
-            )
-            try:
-                reply = await self._send(methods.AUTHENTICATE, request.SerializeToString(), (HAS_LEADER,))
-            except RpcError as error:
-                self._token = ()
-                if was_answered(error):
-                    self._refused_at = now()
+            if why := settings.password.read_again():
+                self._members.emit(Problem("password not reloaded; keeping the last good one", why))
+            # The file may have been changed before etcd was.
+            for password in dict.fromkeys(
+                filter(None, (settings.password.get_secret_value(), self._accepted))
+            ):
+                request = pb.AuthenticateRequest(name=settings.user, password=password).SerializeToString()
+                try:
+                    reply = await self._send(methods.AUTHENTICATE, request, (HAS_LEADER,))
+                except RpcError as error:
+                    self._token = ()
+                    if not was_answered(error):
+                        return False
                     self._members.emit(Problem("cannot log in as --user", error.failure.message))
-                return False
-            self._token = (("token", pb.AuthenticateResponse.FromString(reply).token),)
-            return True
+                else:
+                    self._token = (("token", pb.AuthenticateResponse.FromString(reply).token),)
+                    self._accepted = password
+                    return True
+            self._refused_at = now()
+            return False

@@ -7,6 +7,7 @@ from typing import Protocol, cast
 from etcd_retry_proxy import _ports
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.records import Emit
 
 
 class Transport(Protocol):
@@ -20,7 +21,11 @@ class Transport(Protocol):
         settings: Settings,
         pem: Callable[[], _ports.Pem],
         http1: _ports.Http1 | None = None,
+        emit: Emit | None = None,
     ) -> _ports.Listener: ...
+
+    async def why_unservable(self, pem: _ports.Pem, settings: Settings) -> str:
+        """Why a listener that has these files could serve nobody, or nothing."""
 
 
 def transport_of(settings: Settings) -> Transport:

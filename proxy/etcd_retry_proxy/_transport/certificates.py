@@ -9,6 +9,7 @@ from typing import Final
 from etcd_retry_proxy._core.records import CertificateLoaded, CertificateRejected, Emit, Problem
 from etcd_retry_proxy._ports import Pem
 from etcd_retry_proxy._transport.pem_files import Material, PemFiles
+from etcd_retry_proxy._waiting import wait_for_event
 
 _POLL_SECONDS: Final = 1.0
 
@@ -47,16 +48,20 @@ class CertificateFiles:
         """Raises ValueError if a file is bad. One that is only out of date is used, for want of a better."""
         self.pem = Pem()
         self._emit = emit
+        self._due = asyncio.Event()
         self._roles = [_Role(each) for each in files]
         for role in self._roles:
             self._use(role, role.in_use)
             if why := role.files.out_of_date(role.in_use, time.time()):
                 emit(Problem("certificate is out of date", why))
 
+    def read_now(self) -> None:
+        self._due.set()
+
     async def watch(self, trial: Trial | None = None) -> None:
         """Files that were turned down are judged again at each poll: the clock or etcd may have changed."""
         while self._roles:
-            await asyncio.sleep(_POLL_SECONDS)
+            await wait_for_event(self._due, _POLL_SECONDS)
             changes = {role: material for role in self._roles if (material := self._change_of(role))}
             # A new CA and a pair that it signed may only work together. Failing that, either may work alone.
             if len(changes) > 1 and not await self._take(changes, trial):

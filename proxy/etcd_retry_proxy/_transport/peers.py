@@ -3,14 +3,18 @@
 import ipaddress
 import re
 import ssl
+from collections.abc import Iterable
 from typing import Any, Final
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._ports import Pem
 from etcd_retry_proxy._transport.names import DialError
 
 Certificate = dict[str, Any]
 """In the form of `SSLSocket.getpeercert`."""
+
+CALLER_REFUSED: Final = "refused a caller"
 
 # crypto/x509/verify.go (Go 1.26) lets a wildcard or a trailing dot count only among labels like these.
 _LABELS: Final = re.compile(r"\w[\w-]*(\.\w[\w-]*)*", re.ASCII)
@@ -79,6 +83,12 @@ def fault_of(error: ssl.SSLCertVerificationError, end: str, roots: str) -> str:
     if error.verify_code == _SELF_SIGNED:
         fault += ", or has the same subject as its CA and no authorityKeyIdentifier"
     return f"{fault.format(end=end, roots=roots)} ({error.verify_message})"
+
+
+def why_revoked(serials: Iterable[int], pem: Pem) -> str:
+    """As in etcd, each certificate that a caller shows is looked for by its serial number alone."""
+    revoked = pem.revoked.intersection(map(abs, serials))
+    return f"has been revoked: the serial number {min(revoked):x} is in --client-crl-file" if revoked else ""
 
 
 def _covers(pattern: str, name: str) -> bool:

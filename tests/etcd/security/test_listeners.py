@@ -26,6 +26,13 @@ async def test_a_port_without_client_certificates_is_refused_before_an_mtls_etcd
     assert OVERRIDE in await refusal(*etcd, *both, *identity.server_flags)
 
 
+async def test_a_port_without_client_certificates_is_refused_before_a_socket(tmp_path):
+    for endpoints in (f"unix://{tmp_path}/etcd.sock", f"{HOST}:{free_port()},unix://{tmp_path}/etcd.sock"):
+        said = await refusal(f"--endpoints={endpoints}")
+        assert "open etcd's unix socket to every local user" in said
+        assert OVERRIDE in said
+
+
 async def test_a_port_without_client_certificates_is_refused_beyond_loopback():
     for host in ("0.0.0.0", "[::]"):
         assert OVERRIDE in await refusal(f"--listen=http://{host}:{free_port()}")

@@ -14,12 +14,16 @@ import sys
 import psutil
 import pytest
 
+from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.scrape import Metrics, http_get
 from etcd_retry_proxy._telemetry.http_server import MAX_THREADS
-from tests.support import eventually
+from tests.etcd.security.test_rotation import is_served
+from tests.support import eventually, reaches
 from tests.support.patching import running_first
 
+# HTTP/2's preface, empty settings, and the acknowledgement of ours.
+HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000 04 00 00000000 000000 04 01 00000000")
 LINES = 3000
 # Python imports this at start-up. The handler runs on the event loop's thread, and logs 3 MB.
 FLOOD_ON_SIGUSR1 = f"""
@@ -108,6 +112,38 @@ async def test_idle_connections_to_the_admin_port_use_few_threads_and_fail_no_pr
         assert (await http_get(proxy.metrics_listen, "/livez", timeout=5))[0] == 200
         # A thread that has given up its place may take a moment to end.
         await eventually(lambda: process.num_threads() <= before + MAX_THREADS, 5)
+
+
+@pytest.mark.parametrize(
+    ("transport", "greeting"),
+    [("native", HELLO), ("native", b"GET /version HTTP/1.1\r\nHost: etcd\r\n\r\n"), ("grpcio", HELLO)],
+    ids=["native", "http1", "grpcio"],
+)
+async def test_idle_clients_leave_descriptors_for_the_members_and_the_probe(
+    transport, greeting, shared_cluster, make_relay, make_proxy, connect, tmp_path
+):
+    few = running_first("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))", tmp_path)
+    relay = await make_relay(shared_cluster)
+    proxy = await make_proxy(relay, f"--transport={transport}", env=few)
+    client, address = await connect(proxy), parse_endpoint(proxy.url)
+    await client.get("key")
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(300):
+            idle = stack.enter_context(socket.create_connection((address.host, address.port), 20))
+            with contextlib.suppress(ConnectionError):
+                idle.sendall(greeting)
+        with contextlib.suppress(ConnectionError):
+            await asyncio.to_thread(idle.recv, 1)  # The proxy has got to the last one.
+        assert psutil.Process(proxy.process.pid).num_fds() > 100
+
+        relay.reset()
+        await client.get("key")
+        await reaches(proxy, "usable_members", 3)
+        assert (await http_get(proxy.metrics_listen, "/livez", timeout=5))[0] == 200
+        assert transport == "grpcio" or "raise the limit on open files" in proxy.logs()
+
+    await eventually(lambda: is_served(proxy, None))
 
 
 async def test_the_admin_port_waits_quietly_for_a_descriptor(shared_cluster, make_proxy):

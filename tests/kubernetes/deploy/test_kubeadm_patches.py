@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from etcd_retry_proxy._check.pods import read_pods
 from etcd_retry_proxy._cli.flags import settings_of
 from etcd_retry_proxy._cli.kubeadm_patches import command
 from tests.kubernetes.deploy.node import (
@@ -206,6 +207,65 @@ def test_each_overridden_cluster_gets_a_proxy_of_its_own(node):
     assert flag_values(second, "--endpoints") == [",".join(EVENTS)]
     for flag in ("--listen", "--metrics-listen", "--state-dir"):
         assert flag_values(first, flag) != flag_values(second, flag)
+
+
+def test_flags_are_read_as_kube_apiserver_reads_them(node):
+    """It takes an underscore for a dash, and a list as a line of CSV."""
+    spelled = {
+        "etcd_servers": f'"{EXTERNAL[0]}",{EXTERNAL[1]}',
+        "etcd_servers_overrides": f'"/events#{";".join(EVENTS)}"',
+        "etcd_cafile": f"{node.pki}/ca.crt",
+    }
+    node.cluster["apiServer"] = {
+        "extraArgs": [{"name": name, "value": text} for name, text in spelled.items()]
+    }
+    stock = node.write_manifest()
+    patches = node.write_patches()
+    assert node.write_patches(f"--kubeadm-config={node.folder}/kubeadm.yaml") == patches
+
+    pod = node.write_manifest(patched=True)
+
+    first, second = pod["spec"]["initContainers"]
+    [listener] = flag_values(second, "--listen")
+    assert [word for word in apiserver(pod)["command"] if word.startswith("--etcd")] == [
+        f"--etcd-servers={SOCKET}",
+        f"--etcd-servers-overrides=/events#{listener}",
+    ]
+    assert flag_values(first, "--endpoints") == [",".join(["https://127.0.0.1:2379", *EXTERNAL[:2]])]
+    assert flag_values(first, "--cacert") == [spelled["etcd_cafile"]]
+    assert flag_values(second, "--endpoints") == [",".join(EVENTS)]
+    reverted = yaml.safe_load(node.run_command("--revert").stdout)
+    assert sorted(apiserver(reverted)["command"]) == sorted(apiserver(stock)["command"])
+    # `check` reads them alike.
+    stock["spec"]["initContainers"] = [first]
+    [checked] = read_pods(yaml.safe_dump(stock).encode(), {})
+    assert checked.etcd_servers == ["https://127.0.0.1:2379", *EXTERNAL[:2], *EVENTS]
+
+
+def test_mtls_carries_etcds_revocation_list(node, authority):
+    etcds, other = node.pki / "etcd/revoked.crl", node.folder / "other.crl"
+    node.cluster["etcd"] = {"local": extra_args(client_crl_file=str(etcds))}
+    node.write_manifest()
+    dry_run = {"KUBEADM_INIT_DRYRUN_DIR": str(node.folder / "etcd-manifest")}
+    node.kubeadm("init", "phase", "etcd", "local", "--dry-run", env=dry_run)
+    shutil.copy(node.folder / "etcd-manifest/etcd.yaml", node.manifest.parent)
+    etcds.write_text("not a list")
+    assert "holds no valid revocation list" in refusal(node, "--mtls")
+    assert "only used with --mtls" in refusal(node, f"--client-crl-file={other}")
+
+    for file in (etcds, other):
+        file.write_bytes(authority.revocation_list())
+    for flags, file in (
+        ((), etcds),
+        ((f"--kubeadm-config={node.folder}/kubeadm.yaml",), etcds),
+        ((f"--client-crl-file={other}",), other),
+    ):
+        node.write_patches("--mtls", *flags)
+        pod = node.write_manifest(patched=True)
+        assert flag_values(sidecar(pod), "--client-crl-file") == [str(file)]
+        assert file in host_paths(pod, sidecar(pod))
+    # On the socket, etcd itself judges kube-apiserver's certificate.
+    assert "crl" not in "".join(node.write_patches().values()).replace(str(node.folder), "")
 
 
 @pytest.mark.parametrize("flags", [(), ("--mtls",)], ids=["socket", "mtls"])
@@ -448,6 +508,7 @@ def test_manifests_that_the_patches_cannot_fit_are_refused(node):
     for change, cause in (
         (lambda pod: apiserver(pod).update(image="kube-apiserver:v1.28.9"), "1.29 or later"),
         (lambda pod: apiserver(pod)["command"].extend(["--etcd-servers", "x:1"]), "kubeadm did not write"),
+        (lambda pod: apiserver(pod)["command"].append('--etcd-servers="x:1'), "is not a list"),
         (lambda pod: apiserver(pod)["command"].append("--etcd-cafile=/nowhere/ca"), "none of its hostPath"),
         (lambda pod: pod["spec"].update(initContainers=[{"name": "etcd-retry-proxy"}]), "annotation"),
         (lambda _: (node.pki / "etcd/ca.crt").unlink(), "run this on the node itself"),

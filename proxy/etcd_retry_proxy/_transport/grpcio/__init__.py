@@ -5,5 +5,6 @@ It holds every message whole, serves gRPC only, and spends several tasks on a ca
 
 from etcd_retry_proxy._transport.grpcio.link import dial
 from etcd_retry_proxy._transport.grpcio.listener import Listener
+from etcd_retry_proxy._transport.grpcio.trial import why_unservable
 
-__all__ = ["Listener", "dial"]
+__all__ = ["Listener", "dial", "why_unservable"]

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import functools
-import json
 import math
+from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 import grpc
@@ -14,8 +14,10 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
 from etcd_retry_proxy._ports import Cutter, Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream, Vet
+from etcd_retry_proxy._transport.grpcio.dialling import open_channel
 from etcd_retry_proxy._transport.grpcio.flow import COMMON_OPTIONS, LONGEST_TIMEOUT_SECONDS, Flow, spawn
 from etcd_retry_proxy._transport.grpcio.statuses import WRITE_FAILED, attributed, status_of
+from etcd_retry_proxy._transport.names import DialError
 
 _NEVER_MS: Final = 2**31 - 1
 _OPTIONS: Final = (
@@ -27,13 +29,6 @@ _OPTIONS: Final = (
     ("grpc.use_local_subchannel_pool", 1),
     # gRPC would send a call again after REFUSED_STREAM, which HAProxy says of requests that it has forwarded.
     ("grpc.enable_retries", 0),
-    # A DNS TXT record could bring a retry policy, which would send writes twice.
-    ("grpc.service_config_disable_resolution", 1),
-    # Dialling a name again must be able to reach another of its addresses.
-    (
-        "grpc.service_config",
-        json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]}),
-    ),
     # No timer may close a connection, because etcd deletes the key of a Lock whose connection closes.
     ("grpc.client_idle_timeout_ms", _NEVER_MS),
     ("grpc.keepalive_time_ms", _NEVER_MS),
@@ -42,8 +37,6 @@ _OPTIONS: Final = (
     ("grpc.http2.settings_timeout", _NEVER_MS),
 )
 
-# A method that no server has. Calling it is the only way to learn why a connection fails.
-_KNOCK: Final = "/etcd_retry_proxy.Link/Knock"
 _STATUS_LAG_SECONDS: Final = 0.02
 
 _READY: Final = grpc.ChannelConnectivity.READY
@@ -56,40 +49,30 @@ _NOT_ONE_REPLY: Final = Failure(Code.UNAVAILABLE, "the call ended without exactl
 
 
 def dial(address: Address, pem: Pem | None = None, settings: Settings | None = None) -> Link:
-    """A link that is yet to connect. Each has a channel of its own, so a name is looked up anew."""
-    if address.scheme == "unix":
-        return _Link(aio.insecure_channel(f"unix:{address.host}", _OPTIONS))
-    target = f"dns:///{address.authority.replace('%', '%25')}"
-    if address.scheme == "http":
-        return _Link(aio.insecure_channel(target, _OPTIONS))
-    pem = pem or Pem()
-    options: list[tuple[str, Any]] = list(_OPTIONS)
-    if settings is not None and settings.tls_server_name:
-        options.append(("grpc.ssl_target_name_override", settings.tls_server_name))
-    credentials = grpc.ssl_channel_credentials(pem.ca, pem.key, pem.cert)
-    return _Link(aio.secure_channel(target, credentials, options))
+    """A link that is yet to connect. Each has a channel of its own."""
+    return _Link(functools.partial(open_channel, address, pem or Pem(), settings, _OPTIONS))
 
 
 class _Link:
-    def __init__(self, channel: aio.Channel) -> None:
+    def __init__(self, open_within: Callable[[float], Awaitable[aio.Channel]]) -> None:
         self.heard_at = -math.inf
         self._now = asyncio.get_running_loop().time
-        self._channel: Any = channel
+        self._open_within = open_within
+        self._channel: Any = None
         self._calls: set[_Call] = set()
         self._lost = asyncio.Event()
         self._drained = asyncio.Event()
 
     async def connect(self, timeout: float) -> None:
-        cause = _NOT_CONNECTED.message
         try:
             if not self._lost.is_set():
-                await self._channel.unary_unary(_KNOCK)(b"", timeout=timeout)
-        except aio.AioRpcError as error:
-            timed_out = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-            cause = f"no answer within {timeout:g} s" if timed_out else error.details() or ""
-        if not self._connected():
+                self._channel = await self._open_within(timeout)
+            if not self._connected():
+                await self._close_channel()
+                raise DialError(_NOT_CONNECTED.message)
+        except DialError as error:
             self._lost.set()
-            raise RpcError(Failure(Code.UNAVAILABLE, cause, Origin.PROXY, never_sent=True))
+            raise RpcError(Failure(Code.UNAVAILABLE, str(error), Origin.PROXY, never_sent=True)) from None
         self.heard()
         spawn(self._notice_loss())
 
@@ -107,14 +90,12 @@ class _Link:
         self, path: str, metadata: Metadata, deadline: float | None, request: bytes, sink: ReplySink
     ) -> Upstream:
         # As a stream of replies, because grpcio's unary call does not count them.
-        start = functools.partial(self._channel.unary_stream, path)
-        return _Call(self, self._start(start, metadata, deadline, request), _OneReply(sink))
+        return _Call(self, self._start(path, metadata, deadline, request), _OneReply(sink))
 
     def stream(
         self, path: str, metadata: Metadata, deadline: float | None, sink: StreamSink
     ) -> UpstreamStream:
-        start = functools.partial(self._channel.stream_stream, path)
-        call = _Call(self, self._start(start, metadata, deadline, None), sink)
+        call = _Call(self, self._start(path, metadata, deadline, None), sink)
         spawn(call.write())
         return call
 
@@ -133,6 +114,10 @@ class _Link:
         finally:
             for call in list(self._calls):
                 call.cut_short()
+            await self._close_channel()
+
+    async def _close_channel(self) -> None:
+        if self._channel is not None:
             await self._channel.close(None)
 
     def heard(self) -> None:
@@ -146,18 +131,19 @@ class _Link:
         if not self._calls:
             self._drained.set()
 
-    def _start(self, method: Any, metadata: Metadata, deadline: float | None, request: bytes | None) -> Any:
+    def _start(self, path: str, metadata: Metadata, deadline: float | None, request: bytes | None) -> Any:
         """grpcio's call, or None if there is no connection."""
         if not self._connected():
             return None
         timeout = None if deadline is None else min(deadline - self._now(), LONGEST_TIMEOUT_SECONDS)
-        return method()(request, metadata=metadata, timeout=timeout)
+        method = self._channel.stream_stream if request is None else self._channel.unary_stream
+        return method(path)(request, metadata=metadata, timeout=timeout)
 
     def _connected(self) -> bool:
         # A channel that lost its connection stays idle until it is used. Not using it keeps it from
         # reconnecting, perhaps to another server, behind our back. gRPC may still do so for a call that
         # starts just then; `lost` fires all the same, and the reply's header is checked.
-        return not self._lost.is_set() and self._channel.get_state() is _READY
+        return not self._lost.is_set() and self._channel is not None and self._channel.get_state() is _READY
 
     async def _notice_loss(self) -> None:
         with contextlib.suppress(aio.UsageError):  # The channel is closed already.

@@ -14,9 +14,10 @@ from grpc import aio
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.records import Emit, Problem
 from etcd_retry_proxy._core.rpc import Caller
 from etcd_retry_proxy._ports import Http1, Pem, Service
-from etcd_retry_proxy._transport import unix_socket
+from etcd_retry_proxy._transport import activation, descriptors, peers, unix_socket
 from etcd_retry_proxy._transport.grpcio.flow import COMMON_OPTIONS, LONGEST_TIMEOUT_SECONDS
 from etcd_retry_proxy._transport.grpcio.served import ServedCall
 
@@ -45,18 +46,29 @@ _UNSENDABLE: Final = re.compile("[^ -~]")
 
 class Listener:
     def __init__(
-        self, service: Service, settings: Settings, pem: Callable[[], Pem], http1: Http1 | None = None
+        self,
+        service: Service,
+        settings: Settings,
+        pem: Callable[[], Pem],
+        http1: Http1 | None = None,
+        emit: Emit | None = None,
     ) -> None:
         """`http1` is ignored, since grpcio cannot hand a connection over."""
         self._settings = settings
         self._pem = pem
         self._claims = contextlib.ExitStack()
         self._stopping: asyncio.Task[None] | None = None
-        options = (*_OPTIONS, ("grpc.max_receive_message_length", settings.max_request_bytes))
-        self._calls = _AnyMethod(service, settings)
+        options = (
+            *_OPTIONS,
+            ("grpc.max_receive_message_length", settings.max_request_bytes),
+            ("grpc.max_allowed_incoming_connections", min(descriptors.for_clients(), 2**31 - 1)),
+        )
+        self._calls = _AnyMethod(service, settings, pem, emit or (lambda _: None))
         self._server = aio.server(handlers=[self._calls], options=options)
 
     async def start(self) -> None:
+        if activation.passed_descriptors():
+            raise OSError("--transport grpcio cannot serve on systemd's sockets; disable the socket unit")
         for address in self._settings.listen:
             try:
                 self._bind(address)
@@ -116,8 +128,10 @@ class Listener:
 class _AnyMethod(grpc.GenericRpcHandler):
     """Takes every call as a two-way stream. A unary handler would take a missing request for an empty one."""
 
-    def __init__(self, service: Service, settings: Settings) -> None:
+    def __init__(self, service: Service, settings: Settings, pem: Callable[[], Pem], emit: Emit) -> None:
         self._service = service
+        self._pem = pem
+        self._emit = emit
         self._open: dict[asyncio.Task[Any], ServedCall] = {}
         self._allowed_names = {name.encode() for name in settings.allowed_cn}
         # With no certificate there is no identity to lend.
@@ -135,6 +149,10 @@ class _AnyMethod(grpc.GenericRpcHandler):
             await asyncio.wait(answered, timeout=_LAST_ANSWERS_SECONDS)
 
     async def _serve(self, path: str, _requests: object, context: Any) -> None:
+        # gRPC lets nobody look at a certificate during the handshake, so each call is checked.
+        if (pem := self._pem()).revoked and (why := peers.why_revoked(_serials_of(context), pem)):
+            self._emit(Problem(peers.CALLER_REFUSED, f"its certificate {why}"))
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "etcd-retry-proxy: the certificate is revoked")
         # The task goes on to send the status.
         task = asyncio.current_task()
         assert task is not None
@@ -158,3 +176,16 @@ class _AnyMethod(grpc.GenericRpcHandler):
             or not self._allowed_names.isdisjoint(context.auth_context().get("x509_common_name", ()))
         )
         return Caller(metadata, deadline, trusted)
+
+
+def _serials_of(context: Any) -> list[int]:
+    shown = context.auth_context()
+    chains = (*shown.get("x509_pem_cert", ()), *shown.get("x509_pem_cert_chain", ()))
+    return [serial for chain in chains for serial in _serials_in(chain)]
+
+
+@functools.lru_cache(maxsize=256)
+def _serials_in(chain: bytes) -> list[int]:
+    from cryptography import x509
+
+    return [one.serial_number for one in x509.load_pem_x509_certificates(chain)] if chain else []

@@ -12,5 +12,6 @@ From the bottom up, with no socket below `wire`:
 
 from etcd_retry_proxy._transport.native.link import dial
 from etcd_retry_proxy._transport.native.listener import Listener
+from etcd_retry_proxy._transport.native.trial import why_unservable
 
-__all__ = ["Listener", "dial"]
+__all__ = ["Listener", "dial", "why_unservable"]

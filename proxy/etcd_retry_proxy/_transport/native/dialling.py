@@ -12,9 +12,8 @@ from typing import Final
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._ports import Pem
-from etcd_retry_proxy._transport import peers
+from etcd_retry_proxy._transport import peers, tls
 from etcd_retry_proxy._transport.names import DialError, Place, connect, reach
-from etcd_retry_proxy._transport.native import tls
 from etcd_retry_proxy._transport.native.calls import MemberConnection, Owner
 from etcd_retry_proxy._transport.native.wire import Wire
 

@@ -10,10 +10,11 @@ from typing import Final, cast
 
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._core.records import Emit, Problem
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin
 from etcd_retry_proxy._ports import Http1, Pem, Service
-from etcd_retry_proxy._transport import unix_socket
-from etcd_retry_proxy._transport.native import frames, limits, tls
+from etcd_retry_proxy._transport import activation, descriptors, peers, tls, unix_socket
+from etcd_retry_proxy._transport.native import frames, limits
 from etcd_retry_proxy._transport.native.served import ClientConnection, Server
 from etcd_retry_proxy._transport.native.wire import Wire
 
@@ -34,29 +35,41 @@ _STOPPING: Final = Failure(Code.UNAVAILABLE, "etcd-retry-proxy: stopping", Origi
 
 class Listener:
     def __init__(
-        self, service: Service, settings: Settings, pem: Callable[[], Pem], http1: Http1 | None = None
+        self,
+        service: Service,
+        settings: Settings,
+        pem: Callable[[], Pem],
+        http1: Http1 | None = None,
+        emit: Emit | None = None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._server = Server(service, self._loop, settings.max_request_bytes)
         self._settings = settings
         self._pem = pem
         self._http1 = http1
+        self._emit = emit or (lambda _: None)
         self._claims = contextlib.ExitStack()
         self._sockets: dict[socket.socket, Address] = {}
         self._greetings: set[asyncio.Task[None]] = set()
         self._wires: set[Wire[ClientConnection]] = set()
 
     async def start(self) -> None:
+        self._sockets = activation.passed_sockets(self._settings)
+        passed = set(self._sockets.values())
         for address in self._settings.listen:
             try:
                 if address.scheme == "https":
                     self._tls_context()
-                self._bind(address)
+                if address not in passed:
+                    self._bind(address)
             except OSError as error:
                 self.stop_accepting()
                 self._claims.close()
                 raise OSError(f"cannot listen on '{address}': {error.strerror or error}") from None
         for listening in self._sockets:
+            if listening.family != socket.AF_UNIX:
+                for option in _TCP_OPTIONS:  # Accepted sockets inherit them.
+                    listening.setsockopt(*option)
             self._watch(listening)
 
     def stop_accepting(self) -> None:
@@ -115,8 +128,6 @@ class Listener:
                 # Its message would repeat the address.
                 raise OSError(str(error.strerror).partition(" (while")[0]) from None
             self._sockets[listening] = address
-            for option in _TCP_OPTIONS:  # Accepted sockets inherit them.
-                listening.setsockopt(*option)
 
     def _watch(self, listening: socket.socket) -> None:
         if listening in self._sockets:
@@ -134,12 +145,21 @@ class Listener:
                 self._loop.remove_reader(listening.fileno())
                 self._loop.call_later(_OUT_OF_FILES_SECONDS, self._watch, listening)
                 return
-            if len(self._wires) + len(self._greetings) >= limits.CONNECTIONS:
+            if why := self._why_no_room(accepted):
                 accepted.close()
+                self._emit(Problem("too many connections; closing new ones", why))
                 continue
             greeting = self._loop.create_task(self._greet(accepted, self._sockets[listening]))
             self._greetings.add(greeting)
             greeting.add_done_callback(self._greetings.discard)
+
+    def _why_no_room(self, accepted: socket.socket) -> str:
+        # A new descriptor has the lowest free number, so this counts every connection, whoever has it now.
+        if accepted.fileno() >= (allowed := descriptors.for_clients()):
+            return f"clients may use {allowed} file descriptors; raise the limit on open files (LimitNOFILE)"
+        if len(self._wires) + len(self._greetings) >= limits.CONNECTIONS:
+            return f"the limit is {limits.CONNECTIONS}"
+        return ""
 
     # A new connection
 
@@ -155,12 +175,20 @@ class Listener:
                 ssl_handshake_timeout=limits.HANDSHAKE_SECONDS if secure else None,
             )
             await asyncio.wait([opening.over], timeout=limits.HANDSHAKE_SECONDS)
+        except ssl.SSLCertVerificationError as error:
+            self._tell_of_refusal(peers.fault_of(error, "client", "--trusted-ca-file"))
         except OSError:  # The client has left, or failed its handshake.
             pass
         finally:
             opening.give_up()
 
     def _hand_over(self, transport: asyncio.Transport, start: bytes, address: Address) -> None:
+        if (pem := self._pem()).revoked:
+            serials = (int(certificate["serialNumber"], 16) for certificate in peers.presented(transport))
+            if why := peers.why_revoked(serials, pem):
+                transport.abort()
+                self._tell_of_refusal(why)
+                return
         trusted = self._trusts(transport, address)
         protocol: asyncio.Protocol
         if self._http1 is not None and not start.startswith(frames.PREFACE):
@@ -175,6 +203,9 @@ class Listener:
         transport.set_protocol(protocol)
         protocol.connection_made(transport)
         protocol.data_received(start)
+
+    def _tell_of_refusal(self, fault: str) -> None:
+        self._emit(Problem(peers.CALLER_REFUSED, f"its certificate {fault}"))
 
     def _trusts(self, transport: asyncio.Transport, address: Address) -> bool:
         # With no certificate there is no identity to lend.

@@ -19,6 +19,17 @@ def toward_members(pem: Pem, settings: Settings | None) -> ssl.SSLContext:
     return _toward_members(pem, chosen.tls_min_version, chosen.cipher_suites)
 
 
+@functools.lru_cache(maxsize=2)
+def unverified(pem: Pem) -> ssl.SSLContext:
+    """For looking at a server, and never for sending it anything. It takes keys of any strength."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_ciphers("DEFAULT:@SECLEVEL=0")
+    context.set_alpn_protocols(["h2"])
+    _show(context, pem)
+    return context
+
+
 def toward_clients(pem: Pem, settings: Settings, *, http1: bool) -> ssl.SSLContext:
     return _toward_clients(pem, settings.tls_min_version, settings.cipher_suites, http1)
 
@@ -33,7 +44,7 @@ def _toward_members(pem: Pem, min_version: str, suites: tuple[str, ...]) -> ssl.
     return context
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=4)
 def _toward_clients(pem: Pem, min_version: str, suites: tuple[str, ...], http1: bool) -> ssl.SSLContext:
     context = _context(ssl.PROTOCOL_TLS_SERVER, pem, min_version, suites)
     if pem.ca is not None:
@@ -57,10 +68,14 @@ def _context(protocol: int, pem: Pem, min_version: str, suites: tuple[str, ...])
     if pem.ca is not None:
         with _as_file(pem.ca) as path:
             context.load_verify_locations(path)
+    _show(context, pem)
+    return context
+
+
+def _show(context: ssl.SSLContext, pem: Pem) -> None:
     if pem.cert is not None and pem.key is not None:
         with _as_file(pem.cert) as cert, _as_file(pem.key) as key:
             context.load_cert_chain(cert, key, password=b"")
-    return context
 
 
 @contextlib.contextmanager
