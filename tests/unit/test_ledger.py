@@ -111,13 +111,10 @@ def test_no_unknown_outcome_is_worded_so_that_a_client_resends():
             assert not taken_for_not_applied(outcomes.as_unknown(Failure(code, message))), (code, message)
 
 
-def test_error_from_inside_a_lock_proves_nothing():
-    for code, resent in ((Code.UNAVAILABLE, True), (Code.UNKNOWN, False)):
-        ledger = Ledger(Safety.COMPOUND, b"")
-        ledger.sent()
-        end(ledger, Failure(code, outcomes.NO_LEADER), Safety.COMPOUND)
-        assert ledger.may_send is resent
-        assert ledger.answer is (None if resent else outcomes.OUTCOME_UNKNOWN)
+def test_error_from_inside_an_unlisted_method_proves_nothing():
+    refusal, inner = (Failure(code, outcomes.NO_LEADER) for code in (Code.UNAVAILABLE, Code.UNKNOWN))
+    assert outcomes.of_unlisted_method(refusal) is refusal
+    assert outcomes.of_unlisted_method(inner) is outcomes.OUTCOME_UNKNOWN
 
 
 def test_messages_are_matched_whole():

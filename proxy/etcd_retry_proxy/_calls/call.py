@@ -71,11 +71,6 @@ class Call:
                 waits[key] = min(attempt.sent_at, waits.get(key, math.inf))
         return delivery.may_hedge
 
-    @property
-    def blocks_on_unfit_member(self) -> bool:
-        serving = self._context.members.cluster.serving
-        return self.delivery.plan.blocks and any(sent.attempt.member not in serving for sent in self._open)
-
     # Events from a member
 
     def answered(self, sent: "Sent", reply: bytes) -> None:

@@ -62,10 +62,6 @@ class StreamedList(PlainStream):
 
     # Events from `OpenCalls`
 
-    @property
-    def blocks_on_unfit_member(self) -> bool:
-        return False
-
     def wake(self) -> None:
         if self._listing is not None:
             self._take(self._listing.wake(self.context.now()))

@@ -17,9 +17,6 @@ Waits = dict[tuple[MemberLinks, bool], float]
 class OpenCall(Protocol):
     started_at: float
 
-    @property
-    def blocks_on_unfit_member(self) -> bool: ...
-
     def wake(self) -> None:
         """Something in the cluster has changed."""
 
@@ -47,10 +44,6 @@ class OpenCalls:
         self._calls[call] = None
         if self._sweep_at is None:
             self._plan_sweep(call.started_at)
-
-    @property
-    def any_blocks_on_unfit_member(self) -> bool:
-        return any(call.blocks_on_unfit_member for call in self._calls)
 
     def _wake_all(self) -> None:
         for call in list(self._calls):

@@ -4,8 +4,8 @@ from typing import cast
 
 from etcd_retry_proxy._calls.call import Call, Sent
 from etcd_retry_proxy._calls.client_stream import PlainStream
-from etcd_retry_proxy._calls.relay import TRANSFER_PATIENCE_SECONDS, Relay
-from etcd_retry_proxy._core.retry import methods, outcomes
+from etcd_retry_proxy._calls.relay import Relay
+from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.delivery import Attempt, Delivery
 from etcd_retry_proxy._core.rpc import Failure, Metadata
 from etcd_retry_proxy._members.links import MemberLinks
@@ -26,20 +26,18 @@ class ServerStream(PlainStream):
         call.start(self.context.now())
 
     def relay(self, links: MemberLinks, upstream: UpstreamStream) -> Relay:
-        # A transfer on a member that was left may still finish. An observer there would wait for ever.
-        patience = 0 if self.method is methods.OBSERVE else TRANSFER_PATIENCE_SECONDS
-        relay = Relay(self.context, links, upstream, self.client, lambda failure: failure, self.end, patience)
+        relay = Relay(self.context, links, upstream, self.client, lambda failure: failure, self.end)
         self.work = relay
         return relay
 
 
 class _UntilFirstMessage(Call):
     def _send_request(self, attempt: Attempt, links: MemberLinks, metadata: Metadata) -> None:
-        method = self.delivery.method
-        # A snapshot or a list is bulk, and must not delay watches.
-        link = links.streams if method is methods.OBSERVE else links.calls
         sent = _SentStream(self, attempt, links)
-        upstream = sent.upstream = link.stream(method.path, metadata, attempt.deadline, sent)
+        # A snapshot is bulk, and must not delay the watches on the link for streams.
+        upstream = sent.upstream = links.calls.stream(
+            self.delivery.method.path, metadata, attempt.deadline, sent
+        )
         self._open.append(sent)
         upstream.send(self.delivery.request)
         upstream.half_close()
@@ -84,7 +82,7 @@ class UnknownMethod(PlainStream):
         metadata = links.metadata_for(self.caller, needs_leader=False)
         sink = _Deferred()
         upstream = self._upstream = links.calls.stream(self.method.path, metadata, deadline, sink)
-        upstream.keep_open()  # For all we know, it is a lock.
+        upstream.keep_open()  # It may be a write, whose outcome only this attempt can tell.
         reword = outcomes.of_unlisted_method
         self.work = sink.relay = Relay(self.context, links, upstream, self.client, reword, self.end, None)
         self.client.resume()
@@ -103,7 +101,8 @@ class UnknownMethod(PlainStream):
 class _UntilSent(Call):
     def _send_request(self, attempt: Attempt, links: MemberLinks, metadata: Metadata) -> None:
         stream = cast(UnknownMethod, self._asker)
-        self.cancel()
+        self._open.append(sent := Sent(self, attempt, links))
+        self.hand_over(sent)
         stream.open(links, attempt.deadline)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Final
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
@@ -13,8 +12,6 @@ from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import ClientStream, UpstreamStream
 
-TRANSFER_PATIENCE_SECONDS: Final = TRANSFER_SECONDS
-
 
 class Relay:
     """`patience_seconds` is how long a member that was left may send nothing. None is for ever.
@@ -22,8 +19,6 @@ class Relay:
     If the client `asks_again` by itself, it is not kept waiting that long while another member serves.
     A client's own keepalive would find such a member, but it is the proxy that answers its pings.
     """
-
-    blocks_on_unfit_member = False
 
     def __init__(
         self,
@@ -33,7 +28,7 @@ class Relay:
         client: ClientStream,
         reword: Callable[[Failure], Failure],
         on_end: Callable[[Failure | None], None],
-        patience_seconds: float | None = TRANSFER_PATIENCE_SECONDS,
+        patience_seconds: float | None = TRANSFER_SECONDS,
         *,
         asks_again: bool = False,
     ) -> None:

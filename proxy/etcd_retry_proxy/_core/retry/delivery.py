@@ -18,7 +18,7 @@ from etcd_retry_proxy._core.records import Resolution
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget, backoff_seconds
 from etcd_retry_proxy._core.retry.ledger import Ledger
-from etcd_retry_proxy._core.retry.methods import Check, Method, Plan, Route, Safety
+from etcd_retry_proxy._core.retry.methods import Method, Plan, Route, Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.retry.patience import has_given_up, last_moment, limit_of
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Reply
@@ -182,11 +182,7 @@ class Delivery:
         ledger, plan = self.ledger, self.plan
         if plan.may_be_long:
             self._world.cluster.list_ended(self)
-        if (
-            self.story.trouble
-            and (ledger.overlapped or ledger.in_doubt)
-            and not (plan.blocks or plan.settled_elsewhere)
-        ):
+        if self.story.trouble and (ledger.overlapped or ledger.in_doubt) and not plan.settled_elsewhere:
             known = Resolution.UNRESOLVED if ledger.in_doubt else Resolution.NOT_APPLIED
             resolution = Resolution.APPLIED if ledger.applied else known
             self._world.emit(records.WriteDoubted(self.method.name, resolution))
@@ -207,11 +203,7 @@ class Delivery:
             # The client may have learnt that revision from another member.
             self.plan, self.request = methods.LIST, methods.as_linearizable(self.method, self.request)
             return outcomes.MEMBER_LAGS
-        if (
-            message == outcomes.INVALID_TOKEN
-            and safety is not Safety.COMPOUND
-            and has_token(self.caller.metadata)
-        ):
+        if message == outcomes.INVALID_TOKEN and has_token(self.caller.metadata):
             # A simple token lives and expires on each member apart.
             self._token_refused_by += (member.id,)
             if self._may_know_token():
@@ -292,8 +284,6 @@ class Delivery:
 
     def _send_after_check(self, member: Member, now: float) -> Step:
         plan = self.plan
-        if plan.check is Check.TOKEN and not has_token(self.caller.metadata):
-            return self._send(member, now, needs_leader=True)
         if (
             plan.route is Route.BACKUP
             and member not in self._world.cluster.serving
@@ -362,7 +352,7 @@ class Delivery:
     def _wait(self, until: float, now: float) -> Step:
         """Nothing can be sent before `until`. Wait if the caller's patience and the hold queue allow it."""
         world = self._world
-        if any((self.plan.blocks and not a.is_check) or not a.member.ejected for a in self._open):
+        if any(not a.member.ejected for a in self._open):
             return Wait(until, stuck=True)  # No limit cuts short an attempt that may yet be answered.
         self._troubled("stuck" if self._open else "no_leader")
         limit, failure = limit_of(self.caller, self.arrived_at, world.retry_window)

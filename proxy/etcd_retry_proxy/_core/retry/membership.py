@@ -10,7 +10,7 @@ from typing import Final, TypeVar
 
 from etcd_retry_proxy._core import records
 from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.retry.methods import Check, Safety
+from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -24,7 +24,7 @@ _UPDATE_SECONDS: Final = 15.0
 _ANSWER_SECONDS: Final = 0.3
 _CHANGE: Final = replace(methods.WRITE, settled_elsewhere=True)
 # The check is for etcd 3.4, which has no linearizable list.
-_LIST: Final = replace(methods.REPEATABLE, check=Check.FRESHNESS)
+_LIST: Final = replace(methods.REPEATABLE, check=True)
 _LINEARIZABLE: Final = pb.MemberListRequest(linearizable=True).SerializeToString()
 
 

@@ -33,22 +33,13 @@ class Safety(StrEnum):
     TXN = "transaction"
     """A write, unless it is guarded."""
     COMPOUND = "compound"
-    """etcd runs several calls inside it, so an error from within proves nothing."""
+    """Never sent as it is. `_core/locks` runs it as several calls, each of its own class."""
 
 
 class Shape(StrEnum):
     UNARY = "unary"
     SERVER_STREAM = "server stream"
     TWO_WAY = "two-way stream"
-
-
-class Check(StrEnum):
-    """Why a linearizable read goes to the member before the request does."""
-
-    FRESHNESS = "freshness"
-    """The method reads the member's own state, which must first hold every acknowledged write."""
-    TOKEN = "token"
-    """An error from inside the method proves nothing, so the caller's token is tried beforehand."""
 
 
 @dataclass(slots=True)
@@ -62,8 +53,9 @@ class Plan:
     may_be_long: bool = False
     """Its reply can be of any size, and a member that builds a large one is slow at everything else."""
     blocks: bool = False
-    """Waits on other clients by design, so no amount of silence means that it is stuck."""
-    check: Check | None = None
+    """Waits on other clients by design, so it is no load on etcd, and a shutdown does not wait for it."""
+    check: bool = False
+    """It reads the member's own state, so a linearizable read must first bring that member up to date."""
     settled_elsewhere: bool = False
     """A receipt or the member list will resolve an unknown outcome."""
     to_leader: bool = field(init=False)
@@ -85,11 +77,10 @@ KEY_WRITE: Final = replace(WRITE, linearizable=True, quick=True)
 TXN: Final = replace(KEY_WRITE, safety=Safety.TXN)
 WRAPPED_WRITE: Final = replace(KEY_WRITE, settled_elsewhere=True)
 _MEMBER_READ: Final = Plan(Route.FIRST, Safety.REPEATABLE)
-_HASH: Final = replace(_MEMBER_READ, check=Check.FRESHNESS)
-_BACKUP: Final = Plan(Route.BACKUP, Safety.REPEATABLE, check=Check.FRESHNESS)
-_COMPOUND: Final = Plan(Route.SURE_LEADER, Safety.COMPOUND, check=Check.TOKEN)
+_HASH: Final = replace(_MEMBER_READ, check=True)
+_BACKUP: Final = Plan(Route.BACKUP, Safety.REPEATABLE, check=True)
+_COMPOUND: Final = Plan(Route.NOWHERE, Safety.COMPOUND)
 _BLOCKING: Final = replace(_COMPOUND, blocks=True)
-_UNLISTED: Final = replace(_BLOCKING, check=None)
 _OURS: Final = Plan(Route.NOWHERE, Safety.REPEATABLE)
 
 
@@ -198,8 +189,8 @@ _add("Lock/Unlock", _COMPOUND, package="v3lockpb")
 _add("Election/Campaign", _BLOCKING, package="v3electionpb")
 _add("Election/Proclaim", _COMPOUND, package="v3electionpb")
 _add("Election/Resign", _COMPOUND, package="v3electionpb")
-_add("Election/Leader", _MEMBER_READ, package="v3electionpb")
-OBSERVE: Final = _add("Election/Observe", _MEMBER_READ, Shape.SERVER_STREAM, package="v3electionpb")
+_add("Election/Leader", _COMPOUND, package="v3electionpb")
+OBSERVE: Final = _add("Election/Observe", _COMPOUND, Shape.SERVER_STREAM, package="v3electionpb")
 HEALTH_CHECK: Final = _add("Health/Check", _OURS, package="grpc.health.v1")
 HEALTH_WATCH: Final = _add("Health/Watch", _OURS, Shape.SERVER_STREAM, package="grpc.health.v1")
 
@@ -210,7 +201,7 @@ TRANSFERS: Final = (SNAPSHOT, RANGE_STREAM)
 
 def method_at(path: str) -> Method:
     """An unlisted method may be a write of any shape. All of them share one label."""
-    return METHODS.get(path) or Method(path, "other", _UNLISTED, Shape.TWO_WAY)
+    return METHODS.get(path) or Method(path, "other", WRITE, Shape.TWO_WAY)
 
 
 def as_linearizable(method: Method, request: bytes) -> bytes:

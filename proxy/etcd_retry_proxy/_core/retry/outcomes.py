@@ -108,8 +108,6 @@ _FINAL: Final = frozenset(
         *(FUTURE_REVISION, LEASE_NOT_FOUND, TOO_LARGE, TOO_MANY_OPS, PERMISSION_DENIED),
         *TOKEN_ERRORS,
         *JOIN_REFUSALS,
-        "election: not leader",
-        "election: no leader",
         *(
             f"etcdserver: {text}"
             for text in (
@@ -155,7 +153,6 @@ _UNREAD: Final = (
     "grpc: error unmarshalling request",
     HEAD_TOO_LARGE,
 )
-_FROM_WITHIN: Final = Verdict(Outcome.UNKNOWN, "inner_error")
 
 
 def verdict_of(failure: Failure, safety: Safety) -> Verdict:
@@ -164,9 +161,6 @@ def verdict_of(failure: Failure, safety: Safety) -> Verdict:
     if failure is STALE_REPLY:
         return _STALE
     if verdict := TRANSIENT.get(failure.message):
-        # Lock and Election give inner errors, which may follow a write, the code UNKNOWN.
-        if safety is Safety.COMPOUND and failure.code is Code.UNKNOWN and verdict.passes:
-            return _FROM_WITHIN
         return verdict
     if failure.message in _FINAL or failure.code is Code.UNIMPLEMENTED or failure.message.startswith(_UNREAD):
         return ANSWER
@@ -218,8 +212,10 @@ def as_unknown(failure: Failure) -> Failure:
 
 def of_unlisted_method(failure: Failure) -> Failure:
     """What to tell the caller of a method that we do not know, which may be a write."""
-    unknown = verdict_of(failure, Safety.COMPOUND).outcome is Outcome.UNKNOWN
-    return as_unknown(failure) if unknown else failure
+    verdict = verdict_of(failure, Safety.WRITE)
+    # A method that makes inner calls gives their errors the code UNKNOWN, and one may follow a write.
+    from_within = failure.code is Code.UNKNOWN and verdict.passes
+    return as_unknown(failure) if from_within or verdict.outcome is Outcome.UNKNOWN else failure
 
 
 def of_broken_reply(failure: Failure) -> Failure:
