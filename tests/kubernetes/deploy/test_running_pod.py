@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import grpc
 import pytest
 import yaml
 from cryptography import x509
@@ -11,6 +12,7 @@ from cryptography import x509
 from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.member import Tls
 from etcd_retry_proxy._ports import Pem
+from tests.kubernetes.deploy.chart import CHART, helm, manual_values, render
 from tests.kubernetes.deploy.kubelet import RunningPod
 from tests.kubernetes.deploy.node import Node, extra_args, flag_values, sidecar
 from tests.support import during_an_election, eventually, exceeds, reaches, run
@@ -180,3 +182,52 @@ async def test_the_hosted_pod_works(node, etcd, start):
 
     assert await pod.metric("calls_total", method="KV/Txn") > 0
     assert await pod.probe_sidecar() == 200
+
+
+async def test_the_chart_installs_and_upgrades_under_the_restricted_standard(static_pod, tmp_path):
+    await static_pod.kubectl("create", "namespace", "chart")
+    await static_pod.kubectl("label", "namespace", "chart", "pod-security.kubernetes.io/enforce=restricted")
+    for command, values in (("install", {}), ("upgrade", {"replicas": 3, "etcd": {"discover": True}})):
+        words = (command, "shared", CHART, "--namespace=chart")
+        await helm(tmp_path, *words, values=[manual_values(), values], kubeconfig=static_pod.kubeconfig)
+    got = await static_pod.kubectl("get", "-n=chart", "deployment/shared-etcd-retry-proxy", "-o=json")
+    deployment = json.loads(got.stdout)["spec"]
+    assert deployment["replicas"] == 3
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": "p"},
+        "spec": deployment["template"]["spec"],
+    }
+
+    async def enforced():
+        lax = pod | {"spec": pod["spec"] | {"securityContext": {}}}
+        return "violates PodSecurity" in await dry_run(static_pod, lax, "chart")
+
+    await eventually(enforced)
+    assert await dry_run(static_pod, pod, "chart") == ""
+
+
+async def test_the_charts_command_serves_only_clients_with_a_certificate(
+    etcd, kubeadm_pki, authority, make_proxy, connect, tmp_path
+):
+    server, client = authority.issue("proxy"), authority.issue("client")
+    files = {
+        "/etc/etcd-client/ca.crt": kubeadm_pki / "etcd/ca.crt",
+        "/etc/etcd-client/tls.crt": kubeadm_pki / "apiserver-etcd-client.crt",
+        "/etc/etcd-client/tls.key": kubeadm_pki / "apiserver-etcd-client.key",
+        "/etc/listener/ca.crt": server.ca,
+        "/etc/listener/tls.crt": server.cert,
+        "/etc/listener/tls.key": server.key,
+    }
+    [container] = (await render(tmp_path, {}))["Deployment"]["spec"]["template"]["spec"]["containers"]
+    flags = []
+    for flag in container["command"][2:]:
+        name, _, value = flag.partition("=")
+        if name not in ("--endpoints", "--listen", "--metrics-listen"):  # These become loopback's.
+            flags.append(f"{name}={files[value]}" if value in files else flag)
+    proxy = await make_proxy(etcd, *flags, listen="https")
+
+    assert (await (await connect(proxy, tls=client.pem)).get("/chart")).header.revision
+    with pytest.raises(grpc.aio.AioRpcError):
+        await (await connect(proxy, tls=Pem(ca=client.pem.ca))).get("/chart")
