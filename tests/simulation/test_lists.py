@@ -71,15 +71,15 @@ async def test_every_list_is_one_range_whatever_faults_meet_it():
         kinds = [{}, {"limit": rng.randint(1, KEYS + 5)}, {"keys_only": True}, {"revision": KEYS - 5}]
         lists = [Lister(world, **kind) for kind in (*kinds, {"count_only": True}, {"serializable": True})]
 
-        async def strike():
+        async def strike(member):
             await asyncio.sleep(rng.choice([0.001, 0.3, 1]) * rng.random())
             fault = rng.choice(
                 [faults.kill, faults.freeze, faults.partition, faults.restart, faults.dead_connection]
             )
-            victim = {} if fault is faults.dead_connection else {"member": rng.choice([world.first, None])}
+            victim = {} if fault is faults.dead_connection else {"member": member}
             await fault(etcd, world.network, **victim)
 
-        await asyncio.gather(*(strike() for _ in range(rng.randint(1, 3))))
+        await asyncio.gather(*map(strike, [world.first, None, None][: rng.randint(1, 3)]))
         for one in lists:
             await one.is_whole()
             resumed += len(one.upstreams) > 1
@@ -234,3 +234,17 @@ async def test_chunks_of_a_member_that_has_diverged_are_not_called_a_whole_list(
         assert await lister.ended is outcomes.REOPEN
 
     await tell(plot)
+
+
+@pytest.mark.parametrize(("value_bytes", "state"), [(400_000, "serving"), (10, "slow")])
+async def test_large_lists_excuse_the_delays_of_their_member(value_bytes, state):
+    async def plot(world):
+        for number in range(6):
+            world.etcd.store.put(b"/k-%d" % number, bytes(value_bytes))
+        with faults.being(world.etcd, world.first, "slow_disk"):
+            until = world.loop.time() + 6
+            while world.loop.time() < until:
+                await asyncio.gather(*(Lister(world, limit=6).ended for _ in range(5)), asyncio.sleep(0.3))
+            assert world.proxy._context.members.summary.endpoints[0].state == state
+
+    await tell(plot, range(1))

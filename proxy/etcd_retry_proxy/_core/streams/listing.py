@@ -164,7 +164,7 @@ class Listing:
         self._least_revision = 0
         self._sources: list[Member] = []
         """The members whose chunks the client has."""
-        self._epoch = world.cluster.epoch
+        self._epoch = world.cluster.view.epoch
         self._heard_at = now
         self._reader_is_behind = False
         self._waiting_since = now
@@ -289,7 +289,7 @@ class Listing:
             self._world.emit(moved(_NAME, self._why_moved, member.endpoint))
         self._member, self._keys_from_member, self._heard_at = member, 0, now
         self._least_revision = 0 if header is None else header.revision
-        self._epoch = self._world.cluster.epoch
+        self._epoch = self._world.cluster.view.epoch
         place.fix(self._least_revision)
         if member.ejected:
             self._not_before = now + _LOOK_AGAIN_SECONDS
@@ -336,7 +336,7 @@ class Listing:
 
     def _history_changed(self) -> bool:
         """In another history, the same revision has other keys."""
-        return self._world.cluster.epoch != self._epoch or any(
+        return self._world.cluster.view.epoch != self._epoch or any(
             member.state in _NOT_OUR_HISTORY for member in self._sources
         )
 
