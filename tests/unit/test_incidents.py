@@ -19,9 +19,9 @@ class Night:
         self.see("", writable=False, a="probing", b="probing", c="probing")
         self.see("a")
 
-    def see(self, leader, *, writable=True, leader_is_slow=False, **states):
+    def see(self, leader, *, writable=True, leader_is_slow=False, voters=None, **states):
         endpoints = tuple(r.EndpointSummary(m, State(states.get(m, "serving")), member_id=m) for m in "abc")
-        self.tell(r.ClusterSummary("1", leader, 2, writable, endpoints, leader_is_slow))
+        self.tell(r.ClusterSummary("1", leader, 2, writable, endpoints, leader_is_slow, voters=voters))
 
     def tell(self, record):
         self.incidents.record(record, self.now)
@@ -118,6 +118,10 @@ def test_neither_a_later_call_nor_one_that_never_ends_keeps_it_open(night, call_
         (lambda night: night.see("a", c="slow"), Kind.EJECTION),
         (lambda night: night.see("a", c="no_leader"), Kind.EJECTION),
         (lambda night: (night.see("a", leader_is_slow=True), night.see("a")), Kind.SLOW_LEADER),
+        (
+            lambda night: (night.see("", voters=r.Voters(3, 1, r.Quorum.LOST)), night.see("b")),
+            Kind.QUORUM_LOST,
+        ),
         (lambda night: night.wait(30, receipts_off="no rights"), Kind.RECEIPTS_OFF),
     ],
 )

@@ -9,6 +9,7 @@ import math
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
 from etcd_retry_proxy._core.cluster.latency import LONG_REPLY_BYTES
+from etcd_retry_proxy._core.cluster.past_writes import LARGE_WRITE_BYTES
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Attempt, Delivery, Wait
@@ -86,6 +87,8 @@ class Call:
             if header is not None:
                 # First, so that the caller's next read is checked against this revision.
                 plan = delivery.plan
+                if plan.is_quick_write and len(delivery.request) > LARGE_WRITE_BYTES:
+                    self._context.members.large_write(attempt.member)
                 seconds = now - attempt.sent_at if plan.quick else None
                 self._context.members.answered(attempt.member, header, seconds, write=plan.is_quick_write)
         except Exception as error:

@@ -24,7 +24,7 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.summary import why_no_leader
 from etcd_retry_proxy._core.incidents import WAIT_BY_DESIGN
-from etcd_retry_proxy._core.records import CallEnded, Emit, Levels
+from etcd_retry_proxy._core.records import CallEnded, Emit, Levels, Quorum
 from etcd_retry_proxy._core.retry import membership, methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.methods import METHODS, Method, Shape
 from etcd_retry_proxy._core.rpc import Caller, Failure, Metadata
@@ -86,7 +86,7 @@ class Proxy:
         """Why calls cannot be served. Empty if they can."""
         if self._draining:
             return "shutting down"
-        if not self._context.has_leader:
+        if not self._context.has_leader or self._context.members.summary.quorum is Quorum.LOST:
             return why_no_leader(self._context.members.summary)
         return (
             "overloaded: calls come faster than the proxy can serve them" if self._intake.is_shedding else ""

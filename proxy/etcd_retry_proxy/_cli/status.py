@@ -111,6 +111,8 @@ def _cells(endpoint: dict[str, Any], leader_is_slow: bool) -> dict[str, str]:
 def _notes(status: dict[str, Any]) -> Iterator[str]:
     if status.get("reason"):
         yield f"reason: {status['reason']}"
+    if (trouble := (status.get("voters") or {}).get("trouble")) and trouble not in status["reason"]:
+        yield f"warning: {trouble}"
     if status.get("shedding"):
         yield "warning: the proxy is shedding load; calls have been refused for some seconds on end"
     if status.get("receipts_off"):

@@ -170,7 +170,8 @@ class Incidents:
         return incident
 
     def _is_troubled(self, summary: r.ClusterSummary) -> bool:
-        return summary.leader_is_slow or (self._has_served and not summary.writable)
+        cannot_write = summary.quorum is r.Quorum.LOST or (self._has_served and not summary.writable)
+        return cannot_write or summary.leader_is_slow
 
     def _cluster_changed(self, before: r.ClusterSummary, summary: r.ClusterSummary, now: float) -> None:
         if self._open is not None and self._is_troubled(before):
@@ -190,6 +191,8 @@ class Incidents:
                 )
         if before.writable and not summary.writable:
             self._add(Event(Kind.NO_LEADER, "no member could take a write"), now)
+        if summary.voters and summary.quorum is r.Quorum.LOST and before.quorum is not r.Quorum.LOST:
+            self._add(Event(Kind.QUORUM_LOST, summary.voters.trouble.partition(": ")[2]), now)
         if summary.leader_is_slow and not before.leader_is_slow:
             self._add(Event(Kind.SLOW_LEADER, _name(summary, summary.leader_id)), now)
         if self._leader_id and summary.leader_id not in ("", self._leader_id):

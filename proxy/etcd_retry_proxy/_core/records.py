@@ -104,6 +104,35 @@ class EndpointSummary:
     """etcd's alarms as this member reports them: `NOSPACE`, `CORRUPT`."""
 
 
+class Quorum(StrEnum):
+    HELD = "held"
+    AT_RISK = "at_risk"
+    """One more failure would lose it."""
+    ELECTING = "electing"
+    """No member has a quorum, but enough voters may be up."""
+    LOST = "lost"
+    OUT_OF_SIGHT = "out_of_sight"
+    """No voter answers, so the fault may be the proxy's own network."""
+
+
+@dataclass(frozen=True, slots=True)
+class Voters:
+    total: int
+    up: int
+    quorum: Quorum
+
+    @property
+    def trouble(self) -> str:
+        """In an operator's words. Empty if there is none."""
+        count = f"{self.up} of {self.total} voters"
+        return {
+            Quorum.AT_RISK: f"quorum at risk: {count} are up, and one more failure would lose it",
+            Quorum.LOST: f"quorum lost: {count}"
+            + (" answer, but elect no leader" * (2 * self.up > self.total)),
+            Quorum.OUT_OF_SIGHT: f"quorum lost, or out of this proxy's reach: {count} answer",
+        }.get(self.quorum, "")
+
+
 @dataclass(frozen=True, slots=True)
 class ClusterSummary:
     cluster_id: str
@@ -114,6 +143,12 @@ class ClusterSummary:
     leader_is_slow: bool = False
     advice: tuple[str, ...] = ()
     """What an operator should do now, each as a whole sentence with the exact step or command."""
+    voters: Voters | None = None
+    """None while the member list is not known."""
+
+    @property
+    def quorum(self) -> Quorum | None:
+        return self.voters.quorum if self.voters else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,8 @@ class Timing:
     """A proposal that survived a change of leader is answered well within this."""
     election: float = 3
     """With no leader for longer than this, the quorum counts as lost."""
+    longest_election: float = 12
+    """With an election timeout of 5 s. Only after this is a loss reported while enough voters may be up."""
 
     # Latency
     latency_window: float = 5
@@ -55,6 +57,11 @@ class Timing:
     compared: float = 1
     """A read is compared with the other members' reads from this long before it."""
     slow_write: float = 0.25
+    noticed_write: float = 0.075
+    """A leader's writes are slow from the first. From the second, they are if they used to be far quicker."""
+    writes_memory: float = 600
+    slow_writes_memory: float = 6 * 3600
+    """The time spent writing after which a new pace is the usual one, and the same for a far slower pace."""
     longest_counted_delay: float = 0.35
     slow_total: float = 1.4
     slow_span: float = 2
@@ -93,7 +100,8 @@ class Timing:
 _ORDERS: Final = (
     ("probe_spacing", "probe_leaderless", "probe_hurried", "probe_calm", "start_wait", "silence", "disaster"),
     ("own_pause", "late_read", "overdue", "stall", "longest_overdue", "probe_timeout"),
-    ("steady", "handover", "election", "hurry_after_loss"),
+    ("steady", "handover", "election", "hurry_after_loss", "longest_election"),
+    ("noticed_write", "slow_write", "writes_memory", "slow_writes_memory"),
     ("longest_counted_delay", "slow_total", "slow_span", "recent", "latency_window"),
     ("first_penalty", "longest_penalty"),
     ("silence", "probation"),

@@ -69,6 +69,9 @@ class Members:
         if header.raft_term > cluster.view.term:
             self._saw_new_term(header.raft_term)
 
+    def large_write(self, member: Member) -> None:
+        member.latency.past_writes.large_write()
+
     def answered_stale(self, member: Member) -> None:
         """Its linearizable reply had a lower revision than one that was seen before the call was sent."""
         self._probe_again(member)

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from datetime import UTC, datetime
-from logging import DEBUG, INFO, WARNING
+from logging import DEBUG, ERROR, INFO, WARNING
 from typing import Any, Final
 
 from etcd_retry_proxy._core import records as r
@@ -15,6 +15,12 @@ from etcd_retry_proxy._telemetry.snapshot import quota_used_ratio
 
 _PROBLEM_REPEAT_SECONDS: Final = 86_400.0
 _QUOTA_WARNING_RATIO: Final = 0.8
+_QUORUM_EVENTS: Final = {
+    r.Quorum.HELD: (INFO, "quorum is safe"),
+    r.Quorum.AT_RISK: (WARNING, "quorum at risk"),
+    r.Quorum.LOST: (ERROR, "quorum lost"),
+    r.Quorum.OUT_OF_SIGHT: (WARNING, "no voter answers"),
+}
 
 
 class EventLog:
@@ -23,7 +29,7 @@ class EventLog:
         self._leader_id = ""
         self._shedding = False
         self._ready = False
-        self._receipts_off = ""
+        self._receipts_off = self._quorum_trouble = ""
         self._repeats = Repeats()
 
     def troubled_call_ended(self, call: r.CallEnded) -> None:
@@ -138,6 +144,8 @@ class EventLog:
             log.info("endpoint dropped", endpoint=name)
         if before and summary.cluster_id != before.cluster_id:
             log.info("serving cluster", cluster_id=summary.cluster_id)
+        if summary.voters and summary.quorum is not r.Quorum.ELECTING:
+            self._quorum_changed(summary.voters)
         was_slow = before is not None and before.leader_is_slow
         if summary.leader_is_slow and not was_slow:
             log.warning("leader is slow", leader_id=summary.leader_id)
@@ -149,6 +157,12 @@ class EventLog:
         if summary.leader_id not in ("", self._leader_id):
             log.info("leader changed" if self._leader_id else "leader found", leader_id=summary.leader_id)
             self._leader_id = summary.leader_id
+
+    def _quorum_changed(self, voters: r.Voters) -> None:
+        before, self._quorum_trouble = self._quorum_trouble, voters.trouble
+        if voters.trouble != before:
+            level, event = _QUORUM_EVENTS[voters.quorum]
+            log.at(level, event, voters=voters.total, up=voters.up)
 
     def _endpoint_changed(self, before: r.EndpointSummary | None, now: r.EndpointSummary) -> None:
         for alarm in now.alarms:

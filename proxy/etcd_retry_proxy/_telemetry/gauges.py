@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from etcd_retry_proxy._core.cluster.member import State
-from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Levels, MemberLevels
+from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Levels, MemberLevels, Quorum
 from etcd_retry_proxy._telemetry.call_counts import PREFIX
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.snapshot import Certificate, Snapshot, quota_used_ratio
@@ -69,6 +69,8 @@ def _proxy(levels: Levels, summary: ClusterSummary, tasks: int) -> Iterator[Metr
         ("ready", "1 while /readyz answers 200.", not levels.not_ready),
         ("usable_members", "Distinct members that are serving, slow ones included.", len(usable)),
         ("leader_is_slow", "1 while the leader slows every write.", summary.leader_is_slow),
+        ("quorum_lost", "1 while the members that answer have no quorum.", summary.quorum is Quorum.LOST),
+        ("quorum_at_risk", "1 while one more failure would lose it.", summary.quorum is Quorum.AT_RISK),
         ("advice", "Steps that `status` asks an operator to take.", len(summary.advice)),
         ("shedding", "1 while calls have been refused as overload for some seconds on end.", levels.shedding),
         ("held_calls", "Calls that wait with no attempt open.", levels.held_calls),
@@ -81,6 +83,11 @@ def _proxy(levels: Levels, summary: ClusterSummary, tasks: int) -> Iterator[Metr
         ("tasks", "Tasks on the event loop.", tasks),
     ):
         yield GaugeMetricFamily(PREFIX + name, text, value=value)
+    voters = summary.voters
+    yield _gauge("voters", "Voters in etcd's member list.", "", [((), voters.total if voters else None)])
+    yield _gauge(
+        "voters_up", "Voters that are not known to be missing.", "", [((), voters.up if voters else None)]
+    )
     yield _gauge("open_connections", "Clients' open connections.", "", [((), levels.open_connections)])
     for place, (name, text) in enumerate((("request", "from"), ("reply", "to"))):
         family = CounterMetricFamily(

@@ -28,6 +28,7 @@ def status_page(
         "cluster_id": summary.cluster_id,
         "leader_id": summary.leader_id,
         "term": summary.term,
+        "voters": summary.voters and asdict(summary.voters) | {"trouble": summary.voters.trouble},
         "leader_is_slow": summary.leader_is_slow,
         "shedding": levels.shedding,
         "held_calls": levels.held_calls,

@@ -8,11 +8,13 @@ verdicts into a member's state. One function *routes* from the states. Read it i
 | `report`                | What does a member say of itself?                                    |
 | `liveness`              | Does it answer, and does it have a quorum?                           |
 | `latency`, `samples`    | Is it much slower than another?                                      |
+| `past_writes`           | Are its writes much slower than they used to be?                     |
 | `revisions`             | Do its revisions agree with the others', and with what clients saw?  |
 | `member`, `endpoint`    | What is kept for one connection, and from one to the next?           |
 | `history`, `succession` | Is it part of the history that is served, and may another take over? |
 | `precedence`            | So what is its state?                                                |
 | `leadership`            | Who leads?                                                           |
+| `quorum`                | How many voters are left?                                            |
 | `view`                  | Which member gets which call?                                        |
 | `state`                 | `Cluster` takes the events, and runs the three steps.                |
 """

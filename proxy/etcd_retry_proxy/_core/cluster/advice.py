@@ -11,6 +11,7 @@ from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.succession import Refusal
 from etcd_retry_proxy._core.cluster.view import View
+from etcd_retry_proxy._core.records import Quorum
 
 _WHY_REFUSED: Final = {
     Refusal.TIE: "the endpoints hold different histories, and none has a majority",
@@ -23,6 +24,14 @@ _WHY_REFUSED: Final = {
     Refusal.OLD_ANSWERS: "it has no majority, and a member of the served one still answers",
     Refusal.TOO_SOON: "with no majority, that takes {disaster:g} s of silence from the served one",
 }
+_FOR_MISSING_VOTERS: Final = (
+    "etcd has lost its quorum. Start the missing members again with their data, and nothing is lost. Only if "
+    'that data is gone, restore from a survivor, as the runbook says under "Quorum is lost".'
+)
+_FOR_SPLIT_VOTERS: Final = (
+    "Enough voters run, but they elect no leader. Check the network between their peer URLs, their peer "
+    "certificates and their disks."
+)
 _FOR_ALARM: Final = {
     "NOSPACE": (
         "etcd is at its quota and refuses writes. Run `etcdctl compact` at the current revision, then "
@@ -49,6 +58,8 @@ def _advice(cluster: Cluster, own_flags: str) -> Iterator[str]:
             f"a history that is not served: {why}. If it is the right one, run "
             f"`etcd-retry-proxy accept {side[0].endpoint}{own_flags}`."
         )
+    if view.voters and view.voters.quorum is Quorum.LOST:
+        yield _FOR_SPLIT_VOTERS if 2 * view.voters.up > view.voters.total else _FOR_MISSING_VOTERS
     for member in view.members:
         if member.state is State.DIVERGED:
             yield _for_diverged(member, outvoted=history.diverged[member.id])

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.past_writes import PastWrites
 from etcd_retry_proxy._core.cluster.report import Report, State
 from etcd_retry_proxy._core.cluster.samples import Penalty
 
@@ -16,6 +17,7 @@ class Endpoint:
     """While it lasts, reads and watches go elsewhere."""
     unreachable: Penalty
     """While it lasts, the endpoint is not dialled."""
+    past_writes: PastWrites
     state: State = State.PROBING
     member: Member | None = None
     """None while there is no connection."""

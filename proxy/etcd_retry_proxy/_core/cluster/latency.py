@@ -7,7 +7,8 @@ Real calls decide how long is too long, and an overdue one makes the probes come
 import math
 from typing import Final
 
-from etcd_retry_proxy._core.cluster.samples import Delays, Penalty, Samples
+from etcd_retry_proxy._core.cluster.past_writes import PastWrites
+from etcd_retry_proxy._core.cluster.samples import Batch, Delays, Penalty, Samples
 from etcd_retry_proxy._core.timing import NEVER, Timing
 
 LONG_REPLY_BYTES: Final = 1 << 20
@@ -45,8 +46,9 @@ class Lists:
 
 
 class Latency:
-    def __init__(self, timing: Timing, penalty: Penalty) -> None:
-        """The penalty is the endpoint's, so that a new connection does not end it."""
+    def __init__(self, timing: Timing, penalty: Penalty, past_writes: PastWrites) -> None:
+        """The penalty and the past are the endpoint's, so that a new connection does not end them."""
+        self.past_writes = past_writes
         self._timing = timing
         self._penalty = penalty
         self._stall_was_slowness = False
@@ -96,14 +98,19 @@ class Latency:
         timing = self._timing
         self.reads.fold(now)
         writes = self.writes.fold(now)
-        if leads and writes and writes.median >= timing.slow_write:
-            self._leading_delays.add(now - writes.median, now)
+        if leads and writes and (self._has_slowed(writes) or writes.median >= timing.slow_write):
+            self._leading_delays.add(now - max(writes.median, timing.slow_write), now)
         self.overdue = min(
             max(_OVERDUE_RATIO * self.longest_read(now), timing.overdue), timing.longest_overdue
         )
         persists = self._late_reads.persist(lists.oldest_at, now)
         if (persists or self._penalty.lasts(now)) and self.was_just_late(now):
             self._penalty.impose(now)
+
+    def _has_slowed(self, writes: Batch) -> bool:
+        """Against its own past. A slower network or a busy proxy would delay its Status as well."""
+        status = self.status_probes.longest(writes.at - self._timing.compared) or 0
+        return self.past_writes.add(writes) and writes.median >= _LATE_RATIO * status
 
     # Verdicts
 

@@ -13,6 +13,7 @@ class Batch(NamedTuple):
     at: float
     median: float
     longest: float
+    calls: int
 
 
 class Samples:
@@ -36,7 +37,7 @@ class Samples:
             batches.popleft()
         if not fresh:
             return None
-        batches.append(Batch(now, _median(fresh[:: len(fresh) // _MEDIAN_OF + 1]), max(fresh)))
+        batches.append(Batch(now, _median(fresh[:: len(fresh) // _MEDIAN_OF + 1]), max(fresh), len(fresh)))
         fresh.clear()
         return batches[-1]
 

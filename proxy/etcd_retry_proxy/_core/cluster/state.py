@@ -10,7 +10,9 @@ from etcd_retry_proxy._core.cluster.latency import Latency, Lists
 from etcd_retry_proxy._core.cluster.leadership import Leadership
 from etcd_retry_proxy._core.cluster.liveness import Health, Liveness, Probe
 from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.past_writes import PastWrites
 from etcd_retry_proxy._core.cluster.precedence import USABLE, Verdicts, standing_after, state_of
+from etcd_retry_proxy._core.cluster.quorum import count_voters
 from etcd_retry_proxy._core.cluster.report import Report, State
 from etcd_retry_proxy._core.cluster.revisions import Revisions, Seen
 from etcd_retry_proxy._core.cluster.samples import Penalty
@@ -99,7 +101,10 @@ class Cluster:
     # Connections
 
     def add(self, url: str, now: float) -> None:
-        self.endpoints.setdefault(url, Endpoint(url, now, Penalty(self.timing), Penalty(self.timing)))
+        timing = self.timing
+        self.endpoints.setdefault(
+            url, Endpoint(url, now, Penalty(timing), Penalty(timing), PastWrites(timing))
+        )
 
     def forget(self, url: str, now: float) -> None:
         self.disconnected(url, "", now)
@@ -109,7 +114,8 @@ class Cluster:
         """It counts for nothing until it is `connected`."""
         timing = self.timing
         liveness = Liveness(timing, has_leader=report.leader_id != 0)
-        return Member(url, report, liveness, Latency(timing, self.endpoints[url].slow), Revisions(timing))
+        latency = Latency(timing, self.endpoints[url].slow, self.endpoints[url].past_writes)
+        return Member(url, report, liveness, latency, Revisions(timing))
 
     def connected(self, member: Member, now: float) -> None:
         self.disconnected(member.endpoint, "", now)
@@ -282,6 +288,13 @@ class Cluster:
             leader_is_slow=leadership.is_slow(now),
             quorum_at=leadership.quorum_at,
             quorum_is_lost=now - self._usable_at > timing.election,
+            voters=count_voters(
+                self.history.roster,
+                self.endpoints.values(),
+                usable_at=self._usable_at,
+                timing=timing,
+                now=now,
+            ),
             overdue_seconds=first.latency.overdue if first else timing.overdue,
             lowest_version=min(self._versions.values(), default=()),
         )

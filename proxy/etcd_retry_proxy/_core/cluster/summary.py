@@ -8,7 +8,7 @@ from etcd_retry_proxy._core.cluster.liveness import Probe
 from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.view import Route, View
-from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, MemberLevels
+from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, MemberLevels, Quorum
 
 _DETAILS: Final = {
     State.STALLED: "it leaves probes unanswered while other members answer",
@@ -32,6 +32,7 @@ def describe(cluster: Cluster, own_flags: str = "") -> ClusterSummary:
         writable=view.routes[Route.LEADER] is not None,
         endpoints=tuple([_describe_endpoint(view, endpoint) for endpoint in cluster.endpoints.values()]),
         leader_is_slow=view.leader_is_slow,
+        voters=view.voters,
         advice=advise(cluster, own_flags),
     )
 
@@ -40,7 +41,9 @@ def why_no_leader(summary: ClusterSummary) -> str:
     causes = (
         f"{e.endpoint} is {e.state}" + (f" ({e.detail})" if e.detail else "") for e in summary.endpoints
     )
-    return f"no leader: {'; '.join(causes)}"
+    voters = summary.voters
+    is_lost = voters is not None and voters.quorum in (Quorum.LOST, Quorum.OUT_OF_SIGHT)
+    return (f"{voters.trouble}; " if voters and is_lost else "") + f"no leader: {'; '.join(causes)}"
 
 
 def levels(cluster: Cluster, now: float) -> tuple[MemberLevels, ...]:

@@ -8,6 +8,7 @@ from etcd_retry_proxy._core.cluster.liveness import Probe
 from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.cluster.precedence import USABLE
 from etcd_retry_proxy._core.cluster.report import State
+from etcd_retry_proxy._core.records import Voters
 from etcd_retry_proxy._core.retry.methods import Route as Route
 from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._core.versions import Version
@@ -33,6 +34,7 @@ class View:
     """When a read last proved a leader."""
     quorum_is_lost: bool
     """No member has been usable for longer than an election takes."""
+    voters: Voters | None
     overdue_seconds: float
     """How long a small call may go unanswered before it counts as overdue."""
     lowest_version: Version
