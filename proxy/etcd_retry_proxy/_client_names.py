@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import socket
 import struct
@@ -31,6 +32,7 @@ def name_of_client(transport: asyncio.BaseTransport) -> str:
     return "unknown"
 
 
+@functools.lru_cache(maxsize=256)  # The grpcio transport asks for each call.
 def name_at(host: str, port: int, common_name: str = "") -> str:
     """Only a client on loopback keeps its port, which is all that tells it from the others there."""
     ip = ipaddress.ip_address(host)

@@ -180,6 +180,10 @@ class Service(Protocol):
 
 
 class Listener(Protocol):
+    @property
+    def connections(self) -> int | None:
+        """How many gRPC connections are open. None if the transport cannot know."""
+
     async def start(self) -> None:
         """Raises OSError, with a message for the user, if an address cannot be had."""
 

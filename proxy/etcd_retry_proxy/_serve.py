@@ -6,6 +6,7 @@ import random
 import resource
 import signal
 import time
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._control.commands import Commands, handlers_of
 from etcd_retry_proxy._control.server import ControlServer
+from etcd_retry_proxy._core.records import Levels
 from etcd_retry_proxy._memory import keep_tidy
 from etcd_retry_proxy._notify import feed_watchdog, notify
 from etcd_retry_proxy._ports import Listener
@@ -46,6 +48,10 @@ class _HttpSide:
         self._proxy = proxy
         self._settings = settings
         self._gateway: Gateway | None = None
+
+    @property
+    def connections(self) -> int:
+        return 0 if self._gateway is None else self._gateway.connections
 
     def protocol(self, trusted: bool) -> asyncio.Protocol:
         if self._gateway is None:
@@ -104,12 +110,18 @@ async def _serve(settings: Settings) -> None:
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
 
+        def levels() -> Levels:
+            count = listener.connections
+            return replace(
+                proxy.levels(), open_connections=None if count is None else count + http.connections
+            )
+
         async with asyncio.TaskGroup() as group:
             background = [
                 group.create_task(job)
                 for job in (
                     proxy.run(),
-                    telemetry.run(proxy.levels),
+                    telemetry.run(levels),
                     keep_tidy(),
                     to_etcd.watch(CertificateTrial(telemetry.endpoints, dial)),
                     to_clients.watch(lambda _old, new: transport.why_unservable(new, settings)),

@@ -175,6 +175,8 @@ class Problem:
 
     what: str
     detail: str
+    repeat_seconds: float | None = None
+    """How soon it may be logged again, if that is sooner than the next day."""
 
 
 Record = (

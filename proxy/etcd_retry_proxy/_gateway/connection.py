@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Final, cast
 
+from etcd_retry_proxy._client_names import name_of_client
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._gateway.answers import BadHttp
@@ -34,6 +35,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._client = name_of_client(transport)
         self._peer = Peer(self._transport, self._limits)
         self._open_connections.add(self)
         self._task = asyncio.create_task(self._serve())
@@ -109,7 +111,7 @@ class Connection(asyncio.Protocol):
         body = Body(head, self._peer, self._limits, self._allowance)
         response = self._response = Response(head, self._peer)
         try:
-            await self._answer(Exchange(head, body, response, self._trusted, self._limits))
+            await self._answer(Exchange(head, body, response, self._trusted, self._limits, self._client))
         except RpcError as error:
             response.keep_alive &= body.complete
             response.fail(error.failure)

@@ -145,3 +145,4 @@ class Exchange:
     response: Response
     trusted: bool
     limits: Limits
+    client: str

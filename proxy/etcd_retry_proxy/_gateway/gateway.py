@@ -25,6 +25,10 @@ class Gateway:
         self._allowance = Allowance(max(self._limits.all_bodies_bytes, self._limits.body_bytes))
         self._connections: set[Connection] = set()
 
+    @property
+    def connections(self) -> int:
+        return len(self._connections)
+
     def protocol(self, trusted: bool) -> asyncio.Protocol:
         return Connection(self._answer, trusted, self._limits, self._allowance, self._connections)
 

@@ -154,4 +154,4 @@ def _caller(exchange: Exchange) -> Caller:
             raise RpcError(Failure(Code.INVALID_ARGUMENT, f"invalid grpc-timeout: {timeout}"))
         if seconds := int(match[1]) * _SECONDS_BY_UNIT[match[2]]:
             deadline = asyncio.get_running_loop().time() + min(seconds, _LONGEST_TIMEOUT_SECONDS)
-    return Caller(metadata, deadline, exchange.trusted)
+    return Caller(metadata, deadline, exchange.trusted, exchange.client)

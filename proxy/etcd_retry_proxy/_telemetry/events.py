@@ -86,7 +86,8 @@ class EventLog:
                     error=record.error,
                 )
             case r.Problem():
-                self._limited(WARNING, record.what, _PROBLEM_REPEAT_SECONDS, detail=record.detail)
+                every = record.repeat_seconds or _PROBLEM_REPEAT_SECONDS
+                self._limited(WARNING, record.what, every, detail=record.detail)
 
     def levels(self, levels: r.Levels) -> None:
         if self._ready and levels.not_ready:

@@ -10,6 +10,7 @@ import pytest
 from etcd_retry_proxy._core.retry.receipts import Skip
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.etcd.receipts.rig import RECEIPTS, SETTLE, WRITE, assert_unknown, counts, one_member, refusal
+from tests.etcd.security.commands import status
 from tests.support import compare_mod, delete_op, eventually, get_op, put_op
 
 NO_SPACE = "etcdserver: mvcc: database space exceeded"
@@ -181,6 +182,7 @@ async def test_each_caller_keeps_its_own_rights(with_auth):
     both, app_only, blind = [await caller(name) for name in ("both", "app-only", "blind")]
     await app_only.put("/app/key", "secret")
     assert await counts(proxy) == {"permission_denied": 1}
+    assert "their client may not write" in (await proxy.status())["receipts_off"]
 
     relay.lose_reply(WRITE)
     reply = await both.txn(success=[put_op("/app/key", "newer", prev_kv=True)])
@@ -202,9 +204,11 @@ async def test_txn_that_is_denied_for_its_own_read_is_sent_once(with_auth):
     sent = relay.count(b"denied-value")
     assert await refusal(both.txn(success=[put_op("/app/key", "denied-value"), get_op("/other")])) == DENIED
     assert (sent.hits, await counts(proxy)) == (1, {})
+    assert await refusal(both.put("/elsewhere")) == DENIED
+    assert await proxy.metric("receipts_off") == 0
 
     await app_only.txn(success=[put_op("/app/key"), get_op("/app/key")])
-    assert ((await root.kv("/app/key")).version, await counts(proxy)) == (1, {"permission_denied": 1})
+    assert ((await root.kv("/app/key")).version, await counts(proxy)) == (1, {"permission_denied": 2})
 
 
 async def test_proxy_without_rights_on_the_prefix_fails_no_write(with_auth):
@@ -213,6 +217,10 @@ async def test_proxy_without_rights_on_the_prefix_fails_no_write(with_auth):
     assert await counts(proxy) == {"permission_denied": 1}
     assert [kv.key for kv in (await root.get("", prefix=True)).kvs] == [b"/app/key"]
     assert "cannot create receipt slots" in proxy.logs()
+    assert await proxy.metric("receipts_off") == 1
+    assert "--exactly-once is not in effect; writes go without a receipt: the proxy may not" in await status(
+        proxy
+    )
 
 
 async def test_put_is_not_wrapped_where_a_txn_would_skip_its_rights_check(with_auth):

@@ -1,8 +1,11 @@
 """What a running proxy tells its operator: labels, logs and `status`."""
 
+import asyncio
+import contextlib
 import itertools
 import json
 import sys
+import time
 
 import pytest
 from grpc.aio import AioRpcError
@@ -86,6 +89,51 @@ async def test_a_failover_shows_in_the_json_log_and_in_status(make_cluster, make
     rows = {row.split()[0]: row.split()[1:] for row in table.stdout.splitlines()}
     assert table.returncode == 0
     assert (rows[old.url][0], rows[new.url][0], rows[new.url][-1]) == ("down", "serving", "leader")
+
+
+async def test_the_history_gives_the_wait_that_a_client_felt_and_names_a_lost_quorum(
+    make_cluster, make_proxy, connect
+):
+    cluster = await make_cluster()
+    proxy = await make_proxy(cluster)
+    client, waits = await connect(proxy), []
+
+    async def keep_writing():
+        while True:
+            began = time.monotonic()
+            with contextlib.suppress(AioRpcError):
+                await client.put("key")
+            waits.append(time.monotonic() - began)
+
+    async def ended():
+        incidents = (await proxy.status())["incidents"]
+        return incidents and not incidents[-1]["ongoing"] and incidents[-1]
+
+    writing = asyncio.create_task(keep_writing())
+    try:
+        await eventually(lambda: len(waits) > 10)
+        old = await cluster.leader()
+        await old.stop()
+        incident = await eventually(ended)
+    finally:
+        writing.cancel()
+    assert incident["kind"] == "election"
+    assert max(waits) - 0.3 < incident["longest_wait_seconds"] <= max(waits) + 0.001
+    await eventually(lambda: proxy.metric("quorum_at_risk"))
+    shown = (await status(proxy.metrics_listen)).stdout
+    assert "warning: quorum at risk: 2 of 3 voters" in shown
+    assert f"waited {incident['longest_wait_seconds']:.2f}s" in shown
+
+    await next(member for member in cluster.members if member is not old).kill()
+    await reaches(proxy, "quorum_lost", 1)
+    lost = await status(proxy.metrics_listen)
+    assert lost.returncode == 1
+    assert "reason: quorum lost: 1 of 3 voters" in lost.stdout
+    assert "advice: etcd has lost its quorum. Start the missing members" in lost.stdout
+    await eventually(lambda: 'event="not ready" reason="quorum lost: 1 of 3' in proxy.logs())
+    history = (await status(proxy.metrics_listen, "--history")).stdout
+    assert f"  ejection: {old.url} down" in history
+    assert "(ongoing)" in history.partition("Z quorum lost")[2]
 
 
 async def test_status_fails_when_the_proxy_is_not_ready_or_not_there(make_proxy):

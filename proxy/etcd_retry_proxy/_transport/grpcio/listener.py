@@ -5,6 +5,7 @@ import contextlib
 import functools
 import re
 import socket
+import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
@@ -12,6 +13,7 @@ from typing import Any, Final
 import grpc
 from grpc import aio
 
+from etcd_retry_proxy._client_names import name_at
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.records import Emit, Problem
@@ -65,6 +67,10 @@ class Listener:
         )
         self._calls = _AnyMethod(service, settings, pem, emit or (lambda _: None))
         self._server = aio.server(handlers=[self._calls], options=options)
+
+    @property
+    def connections(self) -> int | None:
+        return None
 
     async def start(self) -> None:
         if activation.passed_descriptors():
@@ -175,7 +181,17 @@ class _AnyMethod(grpc.GenericRpcHandler):
             or context.peer().startswith("unix:")
             or not self._allowed_names.isdisjoint(context.auth_context().get("x509_common_name", ()))
         )
-        return Caller(metadata, deadline, trusted)
+        return Caller(metadata, deadline, trusted, _name_of_client(context))
+
+
+def _name_of_client(context: Any) -> str:
+    """gRPC gives a peer as `ipv4:HOST:PORT`, and says nothing of one on a unix socket."""
+    family, _, address = urllib.parse.unquote(context.peer()).partition(":")
+    if family not in ("ipv4", "ipv6"):
+        return ""
+    host, _, port = address.rpartition(":")
+    names = context.auth_context().get("x509_common_name") or [b""]
+    return name_at(host.strip("[]"), int(port), names[-1].decode(errors="replace"))
 
 
 def _serials_of(context: Any) -> list[int]:

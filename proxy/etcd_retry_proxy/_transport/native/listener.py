@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Final, cast
 
+from etcd_retry_proxy._client_names import name_of_client
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.records import Emit, Problem
@@ -30,6 +31,12 @@ _TCP_OPTIONS: Final = (
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
 )
+_TLS_HANDSHAKE: Final = b"\x16"
+# On this, Go's client says "first record does not look like a TLS handshake". On a bare close it says "EOF".
+_NO_TLS_HERE: Final = b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+# What OpenSSL's releases call a first record that is no TLS.
+_NOT_TLS: Final = ("HTTP_REQUEST", "HTTPS_PROXY_REQUEST", "WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+_WRONG_SCHEME_REPEAT_SECONDS: Final = 60.0
 _STOPPING: Final = Failure(Code.UNAVAILABLE, "etcd-retry-proxy: stopping", Origin.PROXY)
 
 
@@ -52,6 +59,10 @@ class Listener:
         self._sockets: dict[socket.socket, Address] = {}
         self._greetings: set[asyncio.Task[None]] = set()
         self._wires: set[Wire[ClientConnection]] = set()
+
+    @property
+    def connections(self) -> int | None:
+        return len(self._wires)
 
     async def start(self) -> None:
         self._sockets = activation.passed_sockets(self._settings)
@@ -138,7 +149,7 @@ class Listener:
         """The loop's own server cannot change its certificate, nor count the connections in a handshake."""
         for _ in range(_ACCEPTED_PER_TURN):
             try:
-                accepted, _ = listening.accept()
+                accepted, peer = listening.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError:  # Out of files or memory. The socket stays readable, so trying on would spin.
@@ -149,7 +160,8 @@ class Listener:
                 accepted.close()
                 self._emit(Problem("too many connections; closing new ones", why))
                 continue
-            greeting = self._loop.create_task(self._greet(accepted, self._sockets[listening]))
+            host = peer[0] if isinstance(peer, tuple) else "this host"
+            greeting = self._loop.create_task(self._greet(accepted, self._sockets[listening], host))
             self._greetings.add(greeting)
             greeting.add_done_callback(self._greetings.discard)
 
@@ -163,10 +175,10 @@ class Listener:
 
     # A new connection
 
-    async def _greet(self, accepted: socket.socket, address: Address) -> None:
+    async def _greet(self, accepted: socket.socket, address: Address, host: str) -> None:
         """Return when the connection has said what it speaks, or has been closed."""
         secure = address.scheme == "https"
-        opening = _Opening(lambda transport, start: self._hand_over(transport, start, address))
+        opening = _Opening(lambda transport, start: self._hand_over(transport, start, address, host))
         try:
             await self._loop.connect_accepted_socket(
                 lambda: opening,
@@ -177,12 +189,20 @@ class Listener:
             await asyncio.wait([opening.over], timeout=limits.HANDSHAKE_SECONDS)
         except ssl.SSLCertVerificationError as error:
             self._tell_of_refusal(peers.fault_of(error, "client", "--trusted-ca-file"))
-        except OSError:  # The client has left, or failed its handshake.
+        except ssl.SSLError as error:
+            if error.reason in _NOT_TLS:
+                self._tell_of_scheme("a client speaks plaintext to a TLS listener", address, host)
+        except OSError:  # The client has left.
             pass
         finally:
             opening.give_up()
 
-    def _hand_over(self, transport: asyncio.Transport, start: bytes, address: Address) -> None:
+    def _hand_over(self, transport: asyncio.Transport, start: bytes, address: Address, host: str) -> None:
+        if start.startswith(_TLS_HANDSHAKE):
+            transport.write(_NO_TLS_HERE)
+            transport.close()
+            self._tell_of_scheme("a client speaks TLS to a plaintext listener", address, host)
+            return
         if (pem := self._pem()).revoked:
             serials = (int(certificate["serialNumber"], 16) for certificate in peers.presented(transport))
             if why := peers.why_revoked(serials, pem):
@@ -196,6 +216,7 @@ class Listener:
         else:
             protocol = wire = Wire[ClientConnection]()
             wire.connection = ClientConnection(self._server, wire.flush_soon, trusted=trusted)
+            wire.connection.client = name_of_client(transport)
             self._wires.add(wire)
             wire.closed.add_done_callback(lambda _: self._wires.discard(wire))
             if not self._sockets:
@@ -203,6 +224,11 @@ class Listener:
         transport.set_protocol(protocol)
         protocol.connection_made(transport)
         protocol.data_received(start)
+
+    def _tell_of_scheme(self, what: str, address: Address, host: str) -> None:
+        flags = "with" if address.scheme == "https" else "without"
+        detail = f"the client on {host} must dial {address}, {flags} TLS settings"
+        self._emit(Problem(what, detail, _WRONG_SCHEME_REPEAT_SECONDS))
 
     def _tell_of_refusal(self, fault: str) -> None:
         self._emit(Problem(peers.CALLER_REFUSED, f"its certificate {fault}"))

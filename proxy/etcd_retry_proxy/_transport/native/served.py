@@ -73,6 +73,7 @@ class ClientConnection(Connection):
         super().__init__(on_output, {Setting.MAX_CONCURRENT_STREAMS: limits.STREAMS_PER_CONNECTION})
         self.server = server
         self.trusted = trusted
+        self.client = ""
         self.grants = Grants(limits.LARGE_REQUEST_BYTES)
         self.unread_replies = 0
         self._last_served: int | None = None
@@ -249,7 +250,7 @@ class ServedCall(MessageStream[ClientConnection]):
         if refusal is not None:
             self.end(refusal)
             return
-        self._caller = Caller(request.metadata, deadline, connection.trusted)
+        self._caller = Caller(request.metadata, deadline, connection.trusted, connection.client)
         if request.size > _SMALL_HEAD_BYTES:
             self.hold(request.size)
         if not self._unary and not self.ended:
