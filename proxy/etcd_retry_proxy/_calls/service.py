@@ -11,6 +11,7 @@ from typing import Final
 from etcd_retry_proxy._calls import awaiting, health
 from etcd_retry_proxy._calls.call import Call
 from etcd_retry_proxy._calls.client_call import ClientCall, StatusCall
+from etcd_retry_proxy._calls.client_stream import PlainStream
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.exactly_once import write_once
 from etcd_retry_proxy._calls.intake import Intake
@@ -24,6 +25,7 @@ from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.summary import why_no_leader
 from etcd_retry_proxy._core.incidents import WAIT_BY_DESIGN
+from etcd_retry_proxy._core.metadata import refusal_of_metadata, refusal_of_path
 from etcd_retry_proxy._core.records import CallEnded, Emit, Levels, Quorum
 from etcd_retry_proxy._core.retry import membership, methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.methods import METHODS, Method, Shape
@@ -70,10 +72,10 @@ class Proxy:
             await self._context.members.close()
 
     async def drain(self) -> None:
-        """Return when no call is in flight but streams and waiting locks, which have no end to wait for."""
+        """Return when nothing is in flight but watches, waiting locks and the like, which have no end."""
         self._draining = True
-        context = self._context
-        while context.unanswered:  # noqa: ASYNC110 - an event would cost every call something.
+        context, streams = self._context, self._open_streams
+        while context.unanswered or any(streams[method.name] for method in methods.TRANSFERS):  # noqa: ASYNC110 - an event would cost every call something.
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def remove_slots(self) -> None:
@@ -133,7 +135,10 @@ class Proxy:
         kind = StatusCall if method is methods.STATUS else ClientCall
         call = kind(self._context, method, caller, request, responder)
         call.measure(self.meter)
-        self._intake.arrived(call)
+        if (refusal := refusal_of_metadata(caller.metadata)) is None:
+            self._intake.arrived(call)
+        else:
+            call.answer(refusal)
         return call
 
     def _start(self, call: ClientCall, now: float) -> None:
@@ -179,6 +184,10 @@ class Proxy:
         context, story = self._context, CallEnded(method.name, None, None, client=caller.client)
         on_end = partial(self._stream_ended, story, client)
         self._open_streams[method.name] += 1
+        if refusal := refusal_of_path(method.path) or refusal_of_metadata(caller.metadata):
+            refused = PlainStream(context, method, caller, client, story, on_end)
+            refused.end(refusal)
+            return refused
         if method in (methods.WATCH, methods.KEEP_ALIVE):
             return self._streams.open(method, caller, client, on_end)
         if method is methods.HEALTH_WATCH:
