@@ -96,7 +96,10 @@ class History:
 
     def before_read(self, member: Member, members: Sequence[Member]) -> Seen:
         cluster_id = member.report.cluster_id
-        others = [m for m in members if m is not member and m.report.cluster_id == cluster_id]
+        # What a member with no quorum has shown is old, and even a member that lacks revisions reaches it.
+        others = [
+            m for m in members if m is not member and m.passes_reads and m.report.cluster_id == cluster_id
+        ]
         served = (self.revision, self._term, self._index) if cluster_id == self.cluster_id else (0, 0, 0)
         return Seen(self.epoch.number, *served, {m.revisions: m.revisions.highest for m in others})
 
