@@ -110,7 +110,7 @@ class Client:
 
         source, revision = ask.sources.get(ask.result) or self._last_writer, ask.reply.header.revision
         play.log("{}: {} answered at revision {}", tag, source, revision)
-        self.witness.served(source, wrote=method == "Put")
+        self.witness.served(source, revision, wrote=method == "Put")
         if source.etcd is history and not source.diverged:
             if forbidden and history.auth.revision == rights:
                 play.complain(f"{tag} ({method}): more rights than a direct client: {source} accepted it")

@@ -150,6 +150,7 @@ async def diverge(play, name, drift):
         raise StoryError("no member could be that far off")
     await play.meanwhile(faults.kill(etcd, play.network, member, 0.1))
     member.sessions.clear()
+    play.misleading |= drift > 0 or any(sidecar.machines == (member.machine,) for sidecar in play.sidecars)
     member.store, member.drift = etcd.store.copy(etcd.store.revision + min(drift, 0)), drift
     for _ in range(drift):
         member.store.put(b"/stray")

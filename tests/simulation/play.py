@@ -33,6 +33,8 @@ class Play(World):
     def set_up(self):
         self.histories = [self.etcd]
         self.snapshot = None
+        self.misleading = False
+        """A diverged member is ahead, or is all that some proxy sees at first."""
         self.clients = {}
         """By proxy."""
         self.told = set()
@@ -90,8 +92,8 @@ class Play(World):
             self.clients[sidecar].witness.emitted(record)
 
     def may_seem_restored(self):
-        """Clients that were shown a revision which only one member has must start over too."""
-        return len(self.histories) > 1 or any(member.drift > 0 for member in self.etcd.members)
+        """A proxy that has taken a diverged member for the cluster must make its clients start over too."""
+        return len(self.histories) > 1 or self.misleading
 
 
 @step

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 STEPS = {}
 """By name, the coroutine function that carries a step out. Its first argument is the `Play`."""
 
+_NUMBERS = {"seconds": int | float, "election": int | float, "count": int, "drift": int}
+
 
 class StoryError(Exception):
     """The story cannot be told as it is written."""
@@ -44,9 +46,12 @@ def bind(line):
     pairs = [word.split("=", 1) for word in words if "=" in word]
     options = {"user" if key == "as" else key.replace("-", "_"): value_of(value) for key, value in pairs}
     try:
-        inspect.signature(STEPS[name]).bind(None, *arguments, **options)
+        bound = inspect.signature(STEPS[name]).bind(None, *arguments, **options)
     except TypeError as error:
         raise StoryError(f"`{line}`: {error}") from None
+    for parameter, value in bound.arguments.items():
+        if parameter in _NUMBERS and not isinstance(value, _NUMBERS[parameter]):
+            raise StoryError(f"`{line}`: {value} is not a number that `{parameter}` can be")
     return STEPS[name], arguments, options
 
 

@@ -119,7 +119,8 @@ class Watch:
             )
         else:
             expired = any(self._token in member.expired for member in etcd.members)
-            raced = expired or etcd.auth.revision != self._asked_auth.revision or self._forbidden
+            refused = not etcd.auth.knows(self._token) or etcd.auth.objection(self._token, b"/a")
+            raced = expired or refused or etcd.auth.revision != self._asked_auth.revision
         if spared and not raced and not self._unjudged and not self._play.may_seem_restored():
             self._broke(f"ended a watch that direct clients kept: {why}")
         self.close()

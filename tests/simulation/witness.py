@@ -31,7 +31,9 @@ class Witness:
 
     def restarted(self):
         """Call before the proxy starts again. It can know only what it has had the time to store."""
-        self._shown, self._blamed = {}, []
+        # What is stored of a history must at least tell it from one that was never written to.
+        self._shown = {etcd: (0, 0, min(revision, 2)) for etcd, (_, _, revision) in self._shown.items()}
+        self._blamed = []
         if not (
             self._sidecar.settings.state_dir
             and self._sees_members()
@@ -59,7 +61,7 @@ class Witness:
             and self._sidecar.running_since < since
         )
 
-    def served(self, member, *, wrote=False):
+    def served(self, member, revision=0, *, wrote=False):
         """A client has got an answer or an event that came from this member."""
         old, new = self.history, member.etcd
         if new is not old:
@@ -72,6 +74,8 @@ class Witness:
                 self.could_tell_apart(old, new)
             self._served.append(new)
             self._served_since = self._play.loop.now
+        term, index, highest = self._shown.get(new, (0, 0, 0))
+        self._shown[new] = term, index, max(highest, revision * (not member.diverged))
         if wrote:
             self._written.add(len(self._served) - 1)
         if member.diverged and self._sees_majority(new):
@@ -82,9 +86,11 @@ class Witness:
             return "left the pinned cluster"
         if new in self._served and max(self._written, default=0) > self._served.index(new):
             return "went back to a history that it had left"
-        if self._sees_majority(old) and not (self._provisional and len(self._served) == 1):
+        alive = [m for m in old.members if m.healthy and self.reaches(m, self._play.loop.now)]
+        if old.is_majority(alive) and not (self._provisional and len(self._served) == 1):
             return "left a live quorum"
-        if self._has_data(old) and not self._has_data(new, but_from=self._sidecar):
+        is_empty = self._has_data(old) and not self._has_data(new, but_from=self._sidecar)
+        if is_empty and self.could_tell_apart(old, new):
             return "served an empty cluster"
         return None
 
