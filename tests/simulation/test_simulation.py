@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from etcd_retry_proxy._calls import stream_hosts, streams
+from etcd_retry_proxy._calls import quorum_reads, streams
 from etcd_retry_proxy._calls.call import Call
 from etcd_retry_proxy._core.retry import delivery, membership, outcomes, receipts
 from etcd_retry_proxy._core.retry.budget import HoldQueue
@@ -99,7 +99,7 @@ def attempt_outlives_its_call(patch):
 
 
 def watch_is_created_with_no_quorum_read(patch):
-    patch(stream_hosts.Host, "await_read", lambda host, arrival, tell: 0)
+    patch(quorum_reads.SharedReads, "want", lambda reads, tell, arrival: tell(0))
 
 
 def reader_that_catches_up_is_forgotten(patch):

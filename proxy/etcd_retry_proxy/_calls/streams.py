@@ -1,299 +1,266 @@
 """Keeps Watch and LeaseKeepAlive streams open over as many upstream streams as it takes.
 
-`_core/streams` decides. This module carries its decisions out, by callbacks and with no task.
+`_core/streams` decides. This module takes its steps, by callbacks and with no task.
 """
 
 import asyncio
 import contextlib
 import itertools
 import math
-import traceback
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Final
 
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._calls.context import Context
-from etcd_retry_proxy._calls.stream_hosts import Host, OneRead
+from etcd_retry_proxy._calls.quorum_reads import OneRead, SharedReads, report
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.records import Problem, StreamResumed
-from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import WATCH, Method
-from etcd_retry_proxy._core.rpc import Caller, Failure
+from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
+from etcd_retry_proxy._core.streams import steps
 from etcd_retry_proxy._core.streams.cutting import cut_response
-from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
-from etcd_retry_proxy._core.streams.lifecycle import (
-    Action,
-    AwaitRead,
-    CheckToken,
-    Close,
-    End,
-    Lifecycle,
-    Open,
-    Phase,
-    ReportFailure,
-    ReportStale,
-)
-from etcd_retry_proxy._core.streams.watch import WatchState
+from etcd_retry_proxy._core.streams.lifecycle import Lifecycle, Shared, concerns_watches
 from etcd_retry_proxy._ports import ClientStream, StreamHandler, UpstreamStream
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+_STREAMS_PER_TURN: Final = 64
+"""A failover wakes every stream at once. Between two batches the loop serves calls, renewals and probes."""
+
+_OnEnd = Callable[[Failure | None], None]
+_Group = dict["_Stream", None]
 
 
 class Streams:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.next_number: Callable[[], int] = itertools.count(1).__next__
-        """Orders the arrivals of requests and the beginnings of quorum reads."""
-        self._open: dict[_Stream, None] = {}
-        self._hosts: dict[Member, Host] = {}
-        self._epoch = context.members.cluster.epoch
+        self.shared = Shared(context.world)
+        self.reads: dict[Member, SharedReads] = {}
+        self._watches: defaultdict[Member | None, _Group] = defaultdict(dict)
+        """By the member that they are attached to."""
+        self._renewals: _Group = {}
+        self._due_renewals: _Group = {}
+        self._due_watches: _Group = {}
+        self._turn: asyncio.Handle | None = None
+        self._view = context.members.cluster.view
         context.members.listeners.add(self._cluster_changed)
 
-    def open(
-        self, method: Method, caller: Caller, client: ClientStream, on_end: Callable[[Failure | None], None]
-    ) -> StreamHandler:
+    def open(self, method: Method, caller: Caller, client: ClientStream, on_end: _OnEnd) -> StreamHandler:
         """Serve one stream. `on_end` is called once, with what the client was told."""
         stream = _Stream(self, method, caller, client, on_end)
-        self._open[stream] = None
-        stream.cluster_changed()
+        self.join(stream, None)
+        stream.wake()
         return stream
 
     def compact(self, call: ClientCall, now: float) -> None:
-        """Forward a Compact, once quiet watches have asked for the progress that keeps them resumable."""
+        """Forward a Compact, and have quiet watches ask for the progress that keeps them resumable."""
         with contextlib.suppress(DecodeError):  # etcd words the refusal.
             revision = pb.CompactionRequest.FromString(call.request).revision
-            for stream in list(self._open):
+            for stream in itertools.chain.from_iterable(self._watches.values()):
                 stream.compacting(revision)
         call.forward(call.take_request(), now)
 
-    def closed(self, stream: "_Stream") -> None:
-        del self._open[stream]
+    def join(self, stream: "_Stream", member: Member | None) -> None:
+        (self._watches[member] if stream.is_watch else self._renewals)[stream] = None
+        if stream.is_watch and member is not None and member not in self.reads:
+            self.reads[member] = SharedReads(self.context, self.shared, member)
 
-    def join(self, member: Member) -> Host:
-        host = self._hosts.get(member)
-        if host is None:
-            links = self.context.members.links_of(member)
-            host = self._hosts[member] = Host(self.context, links, self.next_number)
-        host.streams += 1
-        return host
+    def leave(self, stream: "_Stream", member: Member | None) -> None:
+        group = self._watches[member] if stream.is_watch else self._renewals
+        del group[stream]
+        if stream.is_watch and member is not None and not group:
+            del self._watches[member]
+            self.reads.pop(member).close()
 
-    def leave(self, host: Host) -> None:
-        host.streams -= 1
-        if not host.streams:
-            self._hosts.pop(host.links.member).forget_reads()
+    def wake_soon(self, streams: Iterable["_Stream"], *, watches: bool) -> None:
+        due = self._due_watches if watches else self._due_renewals
+        due.update(dict.fromkeys(streams))
+        if due and self._turn is None:
+            self._turn = self.context.loop.call_soon(self._wake_batch)
 
-    def doubt_reads(self, member: Member) -> None:
-        if host := self._hosts.get(member):
-            host.forget_reads()
+    def _wake_batch(self) -> None:
+        batch = list(
+            itertools.islice(itertools.chain(self._due_renewals, self._due_watches), _STREAMS_PER_TURN)
+        )
+        for stream in batch:
+            del (self._due_watches if stream.is_watch else self._due_renewals)[stream]
+        more = self._due_renewals or self._due_watches
+        self._turn = self.context.loop.call_soon(self._wake_batch) if more else None
+        for stream in batch:
+            stream.wake()
 
     def _cluster_changed(self) -> None:
-        if (epoch := self.context.members.cluster.epoch) is not self._epoch:
-            self._epoch = epoch
-            for host in self._hosts.values():
-                host.forget_reads()
-        for host in self._hosts.values():
-            host.cluster_changed()
-        for stream in list(self._open):
-            stream.cluster_changed()
+        before, self._view = self._view, self.context.members.cluster.view
+        self.shared.leaderless_since(self.context.now())
+        self.wake_soon(self._renewals, watches=False)
+        for member, group in self._watches.items():
+            if concerns_watches(self._view, before, member):
+                self.wake_soon(group, watches=True)
+        for reads in self.reads.values():
+            reads.wake()
 
 
 class _Stream:
     """The client's side of one stream."""
 
     __slots__ = (
-        "_caller",
-        "_check",
-        "_client",
-        "_client_paused",
-        "_host",
-        "_life",
-        "_loop",
-        "_members",
-        "_method",
-        "_now",
-        "_on_end",
-        "_streams",
-        "_timer",
-        "_timer_at",
-        "_upstream",
+        *(
+            "_caller",
+            "_client",
+            "_compaction",
+            "_context",
+            "_due_at",
+            "_ending",
+            "_life",
+            "_member",
+            "_method",
+        ),
+        *("_now", "_on_end", "_read", "_streams", "_timer", "_timer_at", "_upstream", "is_watch"),
     )
 
     def __init__(
-        self,
-        streams: Streams,
-        method: Method,
-        caller: Caller,
-        client: ClientStream,
-        on_end: Callable[[Failure | None], None],
+        self, streams: Streams, method: Method, caller: Caller, client: ClientStream, on_end: _OnEnd
     ) -> None:
-        context = streams.context
-        self._streams, self._members, self._loop = streams, context.members, context.loop
-        self._now = context.now
+        self._streams, self._context, self._now = streams, streams.context, streams.context.now
         self._method, self._caller, self._client = method, caller, client
-        self._on_end: Callable[[Failure | None], None] | None = on_end
-        cluster = context.members.cluster
-        state = WatchState(cluster.epoch) if method is WATCH else KeepAliveState()
-        self._life = Lifecycle(state, context.world, method.plan.route, caller, context.now())
-        self._host: Host | None = None
+        self.is_watch = method is WATCH
+        self._on_end: _OnEnd | None = on_end
+        self._life = Lifecycle(streams.shared, method, caller, self._now())
+        self._member: Member | None = None
         self._upstream: UpstreamStream | None = None
-        self._check: OneRead | None = None
-        self._client_paused = False
+        self._read: OneRead | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+        # These three come to thousands of streams at once, so they are kept for the stream's next `wake`.
+        self._due_at = -math.inf
+        self._compaction = 0
+        self._ending: tuple[Failure | None] | None = None
 
     # Events
 
     def on_message(self, message: bytes) -> None:
-        self._take(self._life.from_client, message, self._streams.next_number())
+        self._take(self._life.from_client, message)
 
     def on_half_close(self) -> None:
-        self._take(self._life.client_half_closed)
+        self._take(self._life.half_closed)
 
     def on_cancel(self) -> None:
-        self._life.end(outcomes.CALLER_GAVE_UP)
-        self._take(self._life.go_on)
+        self._take(self._life.cancelled)
 
     def on_writable(self) -> None:
         if self._upstream is not None:
             self._upstream.resume()
 
     def from_member(self, message: bytes) -> None:
-        """Every event passes here, so it does by itself what nearly all of them need."""
-        life, host, members = self._life, self._host, self._members
-        try:
-            header = life.from_member(message, self._now())
-            state = life.state
-            if life.actions or state.to_member or self._client_paused or life.tick_at < self._timer_at:
-                self._carry_out()
-            else:
-                self._send_to_client()
-            # The client's next request comes on a later turn, and so after this.
-            if header is not None and header.revision > members.cluster.revision and host is not None:
-                members.answered(host.links.member, header, None, write=False)
-        except Exception as error:
-            self._broke(error)
-
-    def upstream_ended(self, failure: Failure | None) -> None:
-        self._take(self._life.upstream_ended, failure)
+        self._take(self._life.from_member, message)
 
     def upstream_writable(self) -> None:
-        self._take(self._life.go_on)
+        self._take(self._life.member_blocked, False)
 
-    def cluster_changed(self) -> None:
-        self._take(self._life.cluster_changed)
+    def upstream_ended(self, failure: Failure | None) -> None:
+        self._ending = (failure,)
+        self._streams.wake_soon((self,), watches=self.is_watch)
 
     def compacting(self, revision: int) -> None:
-        self._take(self._life.compacting, revision)
-
-    def member_is_fresh(self, revision: int) -> None:
-        self._take(self._life.member_is_fresh, revision)
-
-    def _token_checked(self, _: bytes, failure: Failure | None) -> None:
-        self._check = None
-        self._take(self._life.token_checked, failure)
+        self._compaction = revision
+        self._streams.wake_soon((self,), watches=True)
 
     def _timer_fired(self) -> None:
-        # A loop may round a timer down.
-        due, self._timer, self._timer_at = self._timer_at, None, math.inf
-        self._take(lambda now: self._life.timer_fired(max(now, due)))
+        self._due_at, self._timer, self._timer_at = self._timer_at, None, math.inf
+        self._streams.wake_soon((self,), watches=self.is_watch)
 
-    def _take(self, event: Callable[..., None], *details: object) -> None:
-        try:
-            event(*details, self._now())
-            self._carry_out()
-        except Exception as error:
-            self._broke(error)
+    def wake(self) -> None:
+        if revision := self._compaction:
+            self._compaction = 0
+            self._take(self._life.compacting, revision)
+        if self._ending is not None:
+            self._take(self._life.upstream_ended, *self._ending)
+        else:
+            self._take(lambda now: self._life.woke(max(now, self._due_at)))  # A loop may round a timer down.
 
-    def _broke(self, error: Exception) -> None:
-        """A bug ends one stream, and not the connection that it shares."""
-        # The exception's own text could quote a request.
-        trace = "".join(traceback.format_tb(error.__traceback__))
-        detail = f"{type(error).__name__} in {self._method.name}\n{trace}"
-        self._streams.context.emit(Problem("internal error", detail))
-        self._life.phase = Phase.ENDED
-        self._life.actions.clear()
-        self._life.state.to_client.clear()
-        self._close()
-        self._end(outcomes.BUG)
+    def _caught_up(self, revision: int) -> None:
+        self._take(self._life.caught_up, revision)
 
-    # Actions
+    def _read_ended(self, result: Reply | Failure) -> None:
+        self._read = None
+        self._take(self._life.read_ended, result)
 
-    def _carry_out(self) -> None:
-        life = self._life
-        state = life.state
-        while True:
-            while life.actions:
-                self._act(life.actions.popleft())
-            upstream = self._upstream
-            if upstream is None or not state.to_member or not upstream.writable:
-                break
-            while state.to_member and upstream.writable:
-                upstream.send(state.to_member.popleft())
-            life.go_on(self._now())
-        if life.phase is Phase.ENDED:
+    # Steps
+
+    def _take(self, event: Callable[..., list[steps.Step]], *details: object) -> None:
+        if self._on_end is None:
             return
-        if state.to_client:
-            self._send_to_client()
-        if life.reads_client == self._client_paused:
-            self._client_paused = not self._client_paused
-            (self._client.pause if self._client_paused else self._client.resume)()
-        if (wake_at := life.wake_at) < self._timer_at:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer, self._timer_at = self._loop.call_at(wake_at, self._timer_fired), wake_at
+        try:
+            for step in event(*details, self._now()):
+                if type(step) is steps.ToClient:
+                    self._client.send(step.message)
+                    if not self._client.writable and self._upstream is not None:
+                        self._upstream.pause()
+                else:
+                    self._act(step)
+            if (wake_at := self._life.wake_at) < self._timer_at and self._on_end is not None:
+                if self._timer is not None:
+                    self._timer.cancel()
+                self._timer, self._timer_at = self._context.loop.call_at(wake_at, self._timer_fired), wake_at
+        except Exception as error:
+            self._close()
+            self._end(self._context.report_bug(error, self._method.name))
 
-    def _send_to_client(self) -> None:
-        client, to_client = self._client, self._life.state.to_client
-        while to_client:
-            client.send(to_client.popleft())
-        if not client.writable and self._upstream is not None:
-            self._upstream.pause()
-
-    def _act(self, action: Action) -> None:
-        match action:
-            case Open(member, why_moved, needs_leader):
-                self._open(member, why_moved, needs_leader)
-            case Close():
+    def _act(self, step: steps.Step) -> None:
+        members, reads = self._context.members, self._streams.reads
+        match step:
+            case steps.ToMember(messages):
+                assert self._upstream is not None
+                for message in messages:
+                    self._upstream.send(message)
+                if not self._upstream.writable and self._ending is None:
+                    self._take(self._life.member_blocked, True)
+            case steps.PauseClient(paused):
+                (self._client.pause if paused else self._client.resume)()
+            case steps.Open():
+                self._open(step)
+            case steps.Close():
                 self._close()
-            case AwaitRead(arrival):
-                assert self._host is not None
-                if (revision := self._host.await_read(arrival, self.member_is_fresh)) is not None:
-                    self._life.member_is_fresh(revision, self._now())
-            case CheckToken(member, seconds, request):
-                links = self._members.links_of(member)
-                metadata = links.metadata_for(self._caller, needs_leader=request is None)
-                self._check = OneRead(links, metadata, self._now() + seconds, self._token_checked, request)
-            case ReportFailure(member, verdict):
-                self._members.attempt_failed(member, verdict)
-            case ReportStale(member):
-                self._streams.doubt_reads(member)
-                self._members.answered_stale(member)
-            case End(failure):
-                self._send_to_client()
+            case steps.AwaitRead(arrival):
+                assert self._member is not None
+                reads[self._member].want(self._caught_up, arrival)
+            case steps.Read(member, request):
+                links = members.links_of(member)
+                metadata = links.metadata_for(self._caller, needs_leader=not request)
+                self._read = OneRead(links, metadata, step, self._read_ended)
+            case steps.Report(member, finding):
+                if finding is None:
+                    reads[member].disprove()
+                report(members, step)
+            case steps.End(failure):
                 self._end(failure)
 
-    def _open(self, member: Member, why_moved: str, needs_leader: bool) -> None:
-        if why_moved:
-            self._streams.context.emit(StreamResumed(self._method.name, why_moved, member.endpoint))
-        self._host = self._streams.join(member)
-        links = self._host.links
-        metadata = links.metadata_for(self._caller, needs_leader=needs_leader)
+    def _open(self, step: steps.Open) -> None:
+        links = self._context.members.links_of(step.member)
+        self._set_member(step.member)
+        metadata = links.metadata_for(self._caller, needs_leader=step.needs_leader)
         # No deadline: the stream's own timer ends it, and a member should not be blamed for that.
         self._upstream = links.streams.stream(self._method.path, metadata, None, _Sink(self))
-        if self._method is WATCH:
+        if self.is_watch:
             self._upstream.cut_with(cut_response)
         if not self._client.writable:
             self._upstream.pause()
 
     def _close(self) -> None:
-        if self._check is not None:
-            self._check.cancel()
-        if self._upstream is not None:
-            self._upstream.cancel()
-        if self._host is not None:
-            self._host.stop_waiting(self.member_is_fresh)
-            self._streams.leave(self._host)
-        self._check = self._upstream = self._host = None
+        for call in (self._read, self._upstream):
+            if call is not None:
+                call.cancel()
+        self._read = self._upstream = self._ending = None
+        if self._member is not None:
+            if self.is_watch:
+                self._streams.reads[self._member].withdraw(self._caught_up)
+            self._set_member(None)
+
+    def _set_member(self, member: Member | None) -> None:
+        self._streams.leave(self, self._member)
+        self._member = member
+        self._streams.join(self, member)
 
     def _end(self, failure: Failure | None) -> None:
         on_end, self._on_end = self._on_end, None
@@ -301,7 +268,7 @@ class _Stream:
             if self._timer is not None:
                 self._timer.cancel()
                 self._timer = None
-            self._streams.closed(self)
+            self._streams.leave(self, None)
             self._client.end(failure)
             on_end(failure)
 

@@ -85,6 +85,18 @@ class Timing:
     disaster: float = 30
     """How long the served history must be gone before a minority of the voters can replace it."""
 
+    # Streams
+    progress: float = 3
+    progress_retry: float = 0.01
+    """How often a quiet watch asks for progress, and the first pause before it repeats a dropped request."""
+    trial: float = 2
+    """The time limit of the read that asks a member whether it would take a stream."""
+    leave_ejected: float = 1
+    leave_slow: float = 60
+    """The pauses before a watch that no other member could resume asks again."""
+    stay: float = 30
+    """How long such a watch stays on an ejected member."""
+
     # Receipt slots
     slot_lease: int = 60
     slot_renewal: float = 5
@@ -105,5 +117,6 @@ _ORDERS: Final = (
     ("longest_counted_delay", "slow_total", "slow_span", "recent", "latency_window"),
     ("first_penalty", "longest_penalty"),
     ("silence", "probation"),
+    ("progress_retry", "leave_ejected", "trial", "progress", "stay", "leave_slow"),
     ("slot_renewal", "slot_lease"),
 )

@@ -219,7 +219,7 @@ class PassTheProxysOwnProgress(Bug):
 
 class ForgetAProgressRequest(Bug):
     breaks = "Live"
-    replaces = ((Progress, "upstream_lost", Progress.forgive),)
+    replaces = ((Progress, "upstream_lost", Progress.drop_requests),)
 
 
 class LetQuietWatchesFallBehind(Bug):
@@ -233,8 +233,8 @@ class StartFromNowOnALaggingMember(Bug):
     breaks = "Fresh"
 
     def quorum_read(self):
-        if self.state.wants_fresh_member:
-            self.state.member_is_fresh(0)
+        if self.state.awaits_quorum_read:
+            self.state.caught_up(0)
 
 
 # Compaction

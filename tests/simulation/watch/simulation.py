@@ -200,9 +200,9 @@ class Simulation:
             self.state.attach(self.member.release.version, CLUSTER_ID)
 
     def quorum_read(self):
-        if self.state.wants_fresh_member:
+        if self.state.awaits_quorum_read:
             self.member.apply(self.store.revision)
-            self.state.member_is_fresh(self.member.revision)
+            self.state.caught_up(self.member.revision)
 
     def send_request(self):
         if self.stream and self.state.to_member:

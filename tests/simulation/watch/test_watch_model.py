@@ -125,7 +125,7 @@ def test_a_restore_cancels_watches_and_late_arrivals_as_compacted():
     state.history_changed(Epoch(1, first_revision=1, lost_revision=50))
     state.attach(RELEASES[0].version, CLUSTER_ID)
     state.from_client(pb.WatchRequest(create={"key": b"a", "start_revision": 40}).SerializeToString(), 1)
-    state.member_is_fresh(2)
+    state.caught_up(2)
     state.take_response(pb.WatchResponse(header={"revision": 2}, created=True).SerializeToString())
     replies = map(pb.WatchResponse.FromString, state.to_client)
     assert [(r.watch_id, r.created, r.canceled, r.compact_revision) for r in replies] == [

@@ -32,7 +32,6 @@ class StreamState(ABC):
         self.to_client: deque[bytes] = deque()
         self.to_member: deque[bytes] = deque()
         self.attached = False
-        self.half_closed = False
         self.refused = False
         """The member has refused a request for its token or rights, and the client is not told yet."""
         self._cluster_id = 0
@@ -52,12 +51,12 @@ class StreamState(ABC):
         """Whether it can take another request. Not reading the client is what bounds its memory."""
 
     @property
-    def finished(self) -> bool:
-        """Whether the client's stream should end cleanly."""
+    def is_finished(self) -> bool:
+        """Whether a stream that its client has half closed should end cleanly."""
         return False
 
     @property
-    def admitted(self) -> bool:
+    def token_accepted(self) -> bool:
         """Asked after a response: whether the member has judged the token for all that was sent to it."""
         return True
 
@@ -83,11 +82,11 @@ class StreamState(ABC):
         return False
 
     @property
-    def wants_fresh_member(self) -> bool:
-        """Whether it waits for a quorum read on its member, and then for `member_is_fresh`."""
+    def awaits_quorum_read(self) -> bool:
+        """Whether it waits for a quorum read on its member, and then for `caught_up`."""
         return False
 
-    def member_is_fresh(self, revision: int = 0, *, quorum: bool = True) -> None:  # noqa: B027
+    def caught_up(self, revision: int = 0, *, quorum: bool = True) -> None:  # noqa: B027
         """A quorum read that began after the request arrived has shown the member at this revision.
 
         With no quorum there can be no such read, and `revision` is the highest that the proxy has seen.
@@ -104,7 +103,7 @@ class StreamState(ABC):
         """Give the refusal to the client."""
 
     @property
-    def impatient(self) -> bool:
+    def awaits_progress(self) -> bool:
         """Whether `tick` should come soon, and not only every few seconds."""
         return False
 

@@ -29,8 +29,8 @@ class KeepAliveState(StreamState):
         return len(self._unanswered) < _MAX_UNANSWERED and self._bytes < _MAX_UNANSWERED_BYTES
 
     @property
-    def finished(self) -> bool:
-        return self.half_closed and not self._unanswered
+    def is_finished(self) -> bool:
+        return not self._unanswered
 
     def from_client(self, request: bytes, seen_revision: int, limit: StartLimit | None = None) -> None:
         self._unanswered.append(request)

@@ -1,19 +1,17 @@
 """When a Watch or LeaseKeepAlive stream attaches to a member, moves, backs off and gives up.
 
-    WAITING   has no member. It attaches as soon as one is usable.
-    ATTACHED  has an upstream stream. A failure, an unfit member, a new leader or a restore makes it wait.
-    REFUSED   is attached, and a create was refused for its token. The members are asked about the token.
-    LEAVING   is attached to a slow or ejected member, and asks the others whether they could resume it.
-    SHUT_OUT  has had its whole stream refused for its token. The members are asked about the token.
-    ENDED     follows any other: a cancel, a deadline, no leader, or an error that is etcd's answer.
+A stream with no member attaches as soon as one is usable. It leaves at once when its upstream stream fails,
+its member is gone or holds another history, or renewals have a new leader. In three cases it searches first:
 
-Events come in as method calls. Out go `actions`, the messages that `state` queues, and `wake_at`.
+- Its member is slow or ejected. It moves to one that could resume it, or else stays.
+- A create was refused for its token. It moves to a member that knows the token, or passes the refusal on.
+- The whole stream was refused for its token. It goes to a member that knows the token, or ends.
 """
 
+import itertools
 import math
 from collections import deque
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 from typing import Final
 
 from google.protobuf.message import DecodeError
@@ -21,39 +19,24 @@ from google.protobuf.message import DecodeError
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.liveness import Probe
 from etcd_retry_proxy._core.cluster.member import Member, State
+from etcd_retry_proxy._core.cluster.precedence import USABLE
+from etcd_retry_proxy._core.cluster.view import Route, View
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.order import StartLimit
+from etcd_retry_proxy._core.records import StreamResumed
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.budget import backoff_seconds
 from etcd_retry_proxy._core.retry.delivery import World
-from etcd_retry_proxy._core.retry.methods import Route, Safety
-from etcd_retry_proxy._core.retry.outcomes import Verdict
-from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
-from etcd_retry_proxy._core.streams.base import (
-    QuorumIsBack,
-    ResumeRefused,
-    StaleMember,
-    StreamState,
-    WrongCluster,
-)
-from etcd_retry_proxy._core.streams.tokens import TokenSearch, is_usable
-from etcd_retry_proxy._wire import etcd_pb2 as pb
+from etcd_retry_proxy._core.retry.methods import WATCH, Method, Safety
+from etcd_retry_proxy._core.retry.patience import last_moment
+from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
+from etcd_retry_proxy._core.streams import base, steps
+from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
+from etcd_retry_proxy._core.streams.search import Search
+from etcd_retry_proxy._core.streams.steps import Step
+from etcd_retry_proxy._core.streams.watch import WatchState
 
-_TICK_SECONDS: Final = 3.0
-_FIRST_IMPATIENT_SECONDS: Final = 0.01
-_PAUSE_SECONDS: Final = 1.0
-"""A timer this late means that the process was not running."""
-_DEADLINE_SLACK_SECONDS: Final = 0.05
-"""Lets the caller's own timer fire first, so that it sees what a direct stream would show it."""
-_TOKEN_CHECK_SECONDS: Final = 2.0
-_LEAVE_SLOW_SECONDS: Final = 60.0
-_LEAVE_EJECTED_SECONDS: Final = 1.0
-"""The pauses before a stream that no other member could resume asks again."""
-_STAY_SECONDS: Final = 30.0
-"""After this long an ejected member is not expected back, and an error is better than a silent watch."""
-_ELECTION_SECONDS: Final = 3.0
 _QUICK_FAILURES: Final = 5
-
 # Requests are read ahead so that those which arrive together can share a quorum read.
 _MAX_UNREAD: Final = 512
 _MAX_UNREAD_BYTES: Final = 64 << 10
@@ -63,217 +46,146 @@ _UNREADABLE: Final = Failure(
     Code.INTERNAL, "grpc: error unmarshalling request", Origin.PROXY, reason="answer"
 )
 WRONG_CLUSTER: Final = replace(outcomes.CONNECTION_LOST, reason="wrong_cluster", stale_view=True)
+# The view may not show yet that the member is dead, so no stream goes there until it has passed a probe.
+_MEMBER_LOST: Final = replace(outcomes.CONNECTION_LOST, stale_view=True)
 
 
-class Phase(Enum):
-    WAITING = auto()
-    ATTACHED = auto()
-    REFUSED = auto()
-    LEAVING = auto()
-    SHUT_OUT = auto()
-    ENDED = auto()
+class Shared:
+    """What all streams share."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.number = itertools.count(1).__next__
+        """Orders the arrivals of requests and the beginnings of quorum reads."""
+        self._leaderless_since = self._looked_at = math.inf
+
+    def pause_after(self, failures: int) -> float:
+        return backoff_seconds(failures, failover=failures < _QUICK_FAILURES, chance=self.world.chance())
+
+    def leaderless_since(self, now: float) -> float:
+        """Since when members have said that they have no leader. While none answers, direct clients wait."""
+        view, timing = self.world.cluster.view, self.world.cluster.timing
+        is_said = not view.serving and any(
+            (m.state is State.NO_LEADER or (m.state is State.STALLED and m.report.leader_id == 0))
+            and m.liveness.waited(Probe.STATUS, now) < timing.stall
+            for m in view.members
+        )
+        # Each stream looks at every tick. After a longer gap the proxy was not running, and could not probe.
+        unbroken = now - self._looked_at <= timing.progress + timing.stall
+        self._looked_at = now
+        self._leaderless_since = (
+            min(self._leaderless_since if unbroken else now, now) if is_said else math.inf
+        )
+        return self._leaderless_since
 
 
-@dataclass(frozen=True, slots=True)
-class Open:
-    """Open an upstream stream."""
-
-    member: Member
-    why_moved: str
-    """Empty for the first one."""
-    needs_leader: bool
-    """A watch does without, or its member would end it in a long election, when it might not be resumable."""
-
-
-@dataclass(frozen=True, slots=True)
-class Close:
-    """Cancel the upstream stream, and any read that this stream waits for."""
-
-
-@dataclass(frozen=True, slots=True)
-class AwaitRead:
-    """Call `member_is_fresh` once a quorum read that began after this arrival has passed on the member."""
-
-    arrival: int
-
-
-@dataclass(frozen=True, slots=True)
-class CheckToken:
-    """Make a read with the caller's metadata, and call `token_checked`."""
-
-    member: Member
-    seconds: float
-    request: bytes | None = None
-    """None for a quorum read."""
-
-
-@dataclass(frozen=True, slots=True)
-class ReportFailure:
-    member: Member
-    verdict: Verdict
-
-
-@dataclass(frozen=True, slots=True)
-class ReportStale:
-    member: Member
-
-
-@dataclass(frozen=True, slots=True)
-class End:
-    failure: Failure | None
-
-
-Action = Open | Close | AwaitRead | CheckToken | ReportFailure | ReportStale | End
-
-
-def pause_after(failures: int, chance: float) -> float:
-    return backoff_seconds(failures, failover=failures < _QUICK_FAILURES, chance=chance)
+def concerns_watches(view: View, before: View, member: Member | None) -> bool:
+    """Whether a change of view needs `woke` to be called on the watch streams of a member, or of none."""
+    if view.epoch is not before.epoch or view.quorum_is_lost:
+        return True
+    return (
+        view.routes[Route.FIRST] is not None
+        if member is None
+        else member.ejected or member.state is State.SLOW
+    )
 
 
 class Lifecycle:
-    """One client stream. It reads `cluster` and never writes it."""
+    """One client stream. It starts with `woke`."""
 
-    def __init__(self, state: StreamState, world: World, route: Route, caller: Caller, now: float) -> None:
-        self.state = state
-        self.phase = Phase.WAITING
-        self.actions: deque[Action] = deque()
-        self._cluster, self._route, self._chance = world.cluster, route, world.chance
-        self._order = world.order
-        self._epoch = world.cluster.epoch
-        self._deadline = math.inf if caller.deadline is None else caller.deadline + _DEADLINE_SLACK_SECONDS
-        self._requires_leader = HAS_LEADER in caller.metadata or route is Route.LEADER
-        self._window = math.inf if self._requires_leader else _ELECTION_SECONDS
-        """How long members may say that they have no leader, before the stream ends or does without."""
-        if HAS_LEADER in caller.metadata:
-            self._window = world.retry_window or math.inf
-        self._leaderless_since = math.inf
-        self._no_quorum = False
+    def __init__(self, shared: Shared, method: Method, caller: Caller, now: float) -> None:
+        world = shared.world
+        self._shared, self._cluster, self._timing = shared, world.cluster, world.cluster.timing
+        self._name, self._follows_leader = method.name, method is not WATCH
+        self._epoch = world.cluster.view.epoch
+        self._state = WatchState(self._epoch) if method is WATCH else KeepAliveState()
+        self._steps: list[Step] = []
+        self._ended = False
+
+        self._opened_at, self._deadline = now, last_moment(caller) or math.inf
+        self._requires_leader = self._follows_leader or HAS_LEADER in caller.metadata
+        self._window = (HAS_LEADER in caller.metadata and world.retry_window) or math.inf
+        """How long members may say that they have no leader."""
+        self._give_up_at = math.inf
 
         self._member: Member | None = None
         self._routed_to: Member | None = None
-        """Where the route led when the stream attached. It attaches elsewhere only for its token."""
+        """Where the route led when the stream attached. It attaches elsewhere only after a search."""
         self._served_by: Member | None = None
-        """Who sent the latest response."""
         self._why_moved = ""
         self._failures = 0
-        self._failed_on: tuple[Member | None, int] = (None, 0)
-        """The route and the term at the latest failure. The pause holds only while both stay."""
-        self._not_before = -math.inf
+        self._failed_on: tuple[Member, int] | None = None
+        """The member and the term, during the pause after a failure."""
+        self._retry_at = math.inf
 
         self._unread: deque[tuple[bytes, int, StartLimit | None]] = deque()
         self._unread_bytes = 0
-        self._half_closed = False
         self._arrival = 0
-        """That of the latest request that `state` has taken."""
-        self._awaits_read = False
+        """That of the latest request that the state has taken."""
+        self._half_closed = self._client_paused = self._member_blocked = self._awaits_read = False
 
-        self._asked_to_leave_at = -math.inf
-        self._successors: deque[Member] = deque()
-        """While LEAVING: the member that is being asked, and those to ask after it."""
-        self._search: TokenSearch | None = None
-        self._if_shut_out = outcomes.REOPEN
-        self._accepts_token: Member | None = None
+        self._search: Search | None = None
+        self._found: Member | None = None
         """The member that a search found. If it refuses too, that is the answer."""
+        self._refusal = outcomes.REOPEN
+        """What ends the stream if the search finds nobody."""
+        self._tried_to_leave_at = -math.inf
 
-        self._tick_seconds = _TICK_SECONDS
-        self.tick_at = now + _TICK_SECONDS
-        """Of what a response changes, only this can bring `wake_at` forward."""
-        self._attach(now)
-
-    @property
-    def wake_at(self) -> float:
-        """When to call `timer_fired`."""
-        at = min(self.tick_at, self._deadline)
-        if not self._no_quorum:
-            at = min(at, self._leaderless_since + self._window)
-        if self.phase is Phase.WAITING and self._not_before > -math.inf:
-            return min(at, self._not_before)
-        return at
-
-    @property
-    def reads_client(self) -> bool:
-        return len(self._unread) < _MAX_UNREAD and self._unread_bytes < _MAX_UNREAD_BYTES
+        self._tick_seconds = self._timing.progress
+        self.wake_at = self._tick_at = now + self._tick_seconds
 
     # The client
 
-    def from_client(self, request: bytes, arrival: int, now: float) -> None:
+    def from_client(self, request: bytes, now: float) -> list[Step]:
         try:
-            limit = self._order.watch_asked() if self.state.starts_now(request) else None
+            limit = self._shared.world.order.watch_asked() if self._state.starts_now(request) else None
         except DecodeError:
             limit = None  # It ends the stream when its turn comes.
-        self._unread.append((request, arrival, limit))
+        self._unread.append((request, self._shared.number(), limit))
         self._unread_bytes += len(request)
-        self.go_on(now)
+        return self._next_steps(now)
 
-    def client_half_closed(self, now: float) -> None:
+    def half_closed(self, now: float) -> list[Step]:
         self._half_closed = True
-        self.go_on(now)
+        return self._next_steps(now)
 
-    def end(self, failure: Failure | None) -> None:
-        if self.phase is not Phase.ENDED:
-            self._detach("")
-            self.phase = Phase.ENDED
-            self._unread.clear()
-            self.actions.append(End(failure))
-
-    def go_on(self, now: float) -> None:
-        """Take the client's requests while there is room. Call it when `state.to_member` has shrunk."""
-        state, unread = self.state, self._unread
-        while unread and state.accepting:
-            request, self._arrival, limit = unread.popleft()
-            self._unread_bytes -= len(request)
-            try:
-                state.from_client(request, self._cluster.revision, limit)
-            except DecodeError:
-                self.end(_UNREADABLE)
-                return
-            if state.impatient:
-                self._tick_in(_FIRST_IMPATIENT_SECONDS, now)
-        if self._half_closed and not unread:
-            state.half_closed = True
-            if state.finished:
-                self.end(None)
-        while self._no_quorum and state.wants_fresh_member:
-            self._awaits_read = False
-            state.member_is_fresh(self._cluster.revision, quorum=False)
-        if not self._awaits_read and state.wants_fresh_member:
-            self._awaits_read = True
-            self.actions.append(AwaitRead(self._arrival))
+    def cancelled(self, now: float) -> list[Step]:
+        self._end(outcomes.CALLER_GAVE_UP)
+        return self._next_steps(now)
 
     # The member
 
-    def from_member(self, response: bytes, now: float) -> pb.Header | None:
-        """Returns the response's header, if it is one to learn from."""
-        member, state = self._member, self.state
+    def from_member(self, response: bytes, now: float) -> list[Step]:
+        member, state, cluster = self._member, self._state, self._cluster
         assert member is not None
-        if member.state in _NOT_OUR_HISTORY:
-            self._move(member.state, now)
-            return None
+        if member.state in _NOT_OUR_HISTORY or cluster.view.epoch is not self._epoch:
+            return self.woke(now)
         try:
             header = state.take_response(response)
-        except WrongCluster:
-            self._back_off(WRONG_CLUSTER.reason, ReportFailure(member, WRONG_CLUSTER), now)
-            return None
-        except StaleMember:
-            self._back_off("stale", ReportStale(member), now)
-            return None
-        except QuorumIsBack:
+        except base.WrongCluster:
+            self._back_off(WRONG_CLUSTER.reason, steps.Report(member, WRONG_CLUSTER), now)
+        except base.StaleMember:
+            self._back_off("stale", steps.Report(member, None), now)
+        except base.QuorumIsBack:
             self._move("quorum_back", now)
-            return None
-        except ResumeRefused:
-            # The client can log in again; we cannot.
-            self._shut_out(member, outcomes.REOPEN, now)
-            return None
-        self._failures, self._served_by = 0, member
-        if state.refused and self.phase is Phase.ATTACHED:
-            self._refused(member, now)
-        if self._accepts_token is not None and state.admitted:
-            self._accepts_token = None
-        if self._unread or self._half_closed:
-            self.go_on(now)
-        return header
+        except base.ResumeRefused:
+            self._stream_refused(member, outcomes.REOPEN, now)  # The client can log in again; we cannot.
+        else:
+            self._failures, self._served_by = 0, member
+            if self._found is not None and state.token_accepted:
+                self._found = None
+            if header.revision > cluster.revision:
+                self._steps.append(steps.Report(member, header))
+            elif len(state.to_client) == 1 and not (state.to_member or self._unread or self._half_closed):
+                return [steps.ToClient(state.to_client.popleft())]  # As nearly every event does.
+        return self._next_steps(now)
 
-    def upstream_ended(self, failure: Failure | None, now: float) -> None:
+    def member_blocked(self, blocked: bool, now: float) -> list[Step]:
+        """Whether the member is behind with reading."""
+        self._member_blocked = blocked
+        return self._next_steps(now)
+
+    def upstream_ended(self, failure: Failure | None, now: float) -> list[Step]:
         member = self._member
         assert member is not None
         if failure is None:
@@ -281,227 +193,236 @@ class Lifecycle:
         elif failure.message in outcomes.TOKEN_ERRORS:
             # Only a simple token can be good where the stream was and bad where the proxy has taken it.
             our_doing = failure.message == outcomes.INVALID_TOKEN and self._served_by not in (None, member)
-            self._shut_out(member, outcomes.REOPEN if our_doing else failure, now)
+            self._stream_refused(member, outcomes.REOPEN if our_doing else failure, now)
         elif (verdict := outcomes.verdict_of(failure, Safety.REPEATABLE)).passes:
-            self._back_off(verdict.reason, ReportFailure(member, verdict), now)
+            verdict = _MEMBER_LOST if verdict is outcomes.CONNECTION_LOST else verdict
+            self._back_off(verdict.reason, None if member.ejected else steps.Report(member, verdict), now)
         else:
-            self.end(failure)
+            self._end(failure)
+        return self.woke(now)
 
-    def member_is_fresh(self, revision: int, now: float) -> None:
+    def caught_up(self, revision: int, now: float) -> list[Step]:
         if self._awaits_read:
             self._awaits_read = False
-            self.state.member_is_fresh(revision)
-            self.go_on(now)
+            self._state.caught_up(revision)
+        return self._next_steps(now)
+
+    def read_ended(self, result: Reply | Failure, now: float) -> list[Step]:
+        search, member = self._search, self._member
+        assert search is not None
+        self._found = search.answered(result if isinstance(result, Failure) else None)
+        if self._found is None:
+            self._go_on_searching(search, now)
+        elif self._found is member:
+            self._search = None
+            self._state.ask_again()
+        else:
+            self._move(member.state if member and search.trial else "token_refused", now)
+        return self._next_steps(now)
 
     # The cluster, and time
 
-    def cluster_changed(self, now: float) -> None:
-        member, cluster = self._member, self._cluster
-        if self.phase is Phase.ENDED:
-            return
-        self._leaderless_since = min(self._leaderless_since, now) if self._is_leaderless(now) else math.inf
-        self._no_quorum = now >= self._leaderless_since + self._window
-        if self._no_quorum and self._requires_leader:
-            self.end(outcomes.NO_MEMBER)
-        elif cluster.epoch is not self._epoch:
-            self._epoch = cluster.epoch
-            self._wait("restore")
-            self.state.history_changed(cluster.epoch)
-        elif member is not None and (reason := self._reason_to_leave(member)):
-            self._wait(reason)
-        elif member is not None and self._route is not Route.LEADER:
-            self._try_to_leave(member, now)
-        if self.phase is Phase.WAITING:
-            self._attach(now)
-        elif self._no_quorum:
-            self.go_on(now)
-
-    @property
-    def _routed(self) -> Member | None:
-        return self._cluster.routes[Route.BACKUP if self._no_quorum else self._route]
-
-    def _is_leaderless(self, now: float) -> bool:
-        """Whether members say so. While none answers, a direct client waits too."""
-        return not self._cluster.serving and any(
-            (
-                member.state is State.NO_LEADER
-                or (member.state is State.STALLED and member.report.leader_id == 0)
-            )
-            and member.liveness.waited(Probe.STATUS, now) < self._cluster.timing.stall
-            for member in self._cluster.members
-        )
-
-    def _reason_to_leave(self, member: Member) -> str:
-        if member.state is State.DOWN or member.state in _NOT_OUR_HISTORY:
-            return member.state
-        if member.ejected and self._route is Route.LEADER:
-            return member.state
-        routed = self._cluster.routes[self._route]
-        if routed is member:
-            self._routed_to = member
-        elif self._route is Route.LEADER and routed not in (None, self._routed_to):
-            # A follower's forward to a dead leader would hold a renewal for 7 s.
-            return "leader_changed"
-        return ""
-
-    def _try_to_leave(self, member: Member, now: float) -> None:
-        """Make before break: a watch outlives its token and a compaction only where it is.
-
-        It never moves back, so it does not flap with its member.
-        """
-        routed = self._routed
-        if routed is None or not self._is_better(routed, member):
-            return
-        pause = _LEAVE_EJECTED_SECONDS if member.ejected else _LEAVE_SLOW_SECONDS
-        if member.standing.ejected_at is not None and now - member.standing.ejected_at >= _STAY_SECONDS:
-            self._wait(member.state)
-        elif self.phase is Phase.ATTACHED and now - self._asked_to_leave_at >= pause:
-            self.phase, self._asked_to_leave_at = Phase.LEAVING, now
-            self._successors = deque([routed, *(m for m in self._cluster.serving if m is not routed)])
-            self._ask_successor(now)
-
-    def _is_better(self, other: Member, member: Member) -> bool:
-        if member.ejected:
-            return other is not member and (is_usable(other) or other is self._routed)
-        return member.state is State.SLOW and other.state is State.SERVING
-
-    def _ask_successor(self, now: float) -> None:
-        member, successors = self._member, self._successors
-        assert member is not None
-        while successors and not self._is_better(successors[0], member):
-            successors.popleft()
-        if not successors:
-            self.phase = Phase.ATTACHED
-            if self.state.refused:
-                self._refused(member, now)
-        elif trial := self.state.trial_read():
-            self.actions.append(CheckToken(successors[0], _TOKEN_CHECK_SECONDS, trial))
-        else:
-            self._move(member.state, now)
-
-    def _successor_answered(self, failure: Failure | None, now: float) -> None:
-        member, successor = self._member, self._successors.popleft()
-        assert member is not None
-        if (failure is None or failure.message == outcomes.FUTURE_REVISION) and self._is_better(
-            successor, member
-        ):
-            self._accepts_token = successor
-            self._move(member.state, now)
-        else:
-            self._ask_successor(now)
-
-    def compacting(self, revision: int, now: float) -> None:
+    def compacting(self, revision: int, now: float) -> list[Step]:
         """A Compact up to this revision is about to be sent."""
-        self.state.compacting(revision)
-        if self.state.impatient:
-            self._tick_in(_FIRST_IMPATIENT_SECONDS, now)
+        self._state.compacting(revision)
+        self._hurry(now)
+        return self._next_steps(now)
 
-    def timer_fired(self, now: float) -> None:
-        if now - self.wake_at > _PAUSE_SECONDS:
-            self._leaderless_since = math.inf  # No probe could have found a leader meanwhile.
-        if now >= self._deadline:
-            self.end(outcomes.DEADLINE_PASSED)
-        elif now >= self.tick_at:
+    def woke(self, now: float) -> list[Step]:
+        """`wake_at` has come, or the cluster has changed."""
+        member, epoch = self._member, self._cluster.view.epoch
+        self._give_up_at = max(self._shared.leaderless_since(now), self._opened_at) + self._window
+        if now >= self._deadline or now >= self._give_up_at or self._ended:
+            self._end(outcomes.DEADLINE_PASSED if now >= self._deadline else outcomes.NO_MEMBER)
+            return self._next_steps(now)
+        if epoch is not self._epoch:
+            self._epoch = epoch
+            self._detach("restore")
+            self._state.history_changed(epoch)
+        elif member is not None and (reason := self._reason_to_leave(member, now)):
+            self._detach(reason)
+        elif member is not None and not self._follows_leader:
+            self._try_to_leave(member, now)
+        if self._member is None and self._search is None:
+            self._attach(now)
+        if now >= self._tick_at:
             self._tick(now)
-        self.cluster_changed(now)
+        return self._next_steps(now)
 
     def _tick(self, now: float) -> None:
-        if self.phase is Phase.ATTACHED:
+        if self._member is not None and self._member is self._served_by:
             self._failures = 0
-        self.state.tick(self._cluster.revision)
-        soon = min(2 * self._tick_seconds, _TICK_SECONDS)
-        self._tick_in(soon if self.state.impatient else _TICK_SECONDS, now)
+        self._state.tick(self._cluster.revision)
+        usual = self._timing.progress
+        self._tick_seconds = min(2 * self._tick_seconds, usual) if self._state.awaits_progress else usual
+        self._tick_at = now + self._tick_seconds
 
-    def _tick_in(self, seconds: float, now: float) -> None:
-        self._tick_seconds, self.tick_at = seconds, now + seconds
+    def _hurry(self, now: float) -> None:
+        if self._state.awaits_progress:
+            self._tick_seconds = self._timing.progress_retry
+            self._tick_at = now + self._tick_seconds
+
+    # Steps
+
+    def _next_steps(self, now: float) -> list[Step]:
+        state, unread = self._state, self._unread
+        if state.refused and self._member is not None and self._search is None:
+            self._create_refused(self._member, now)
+        while not self._ended:
+            while state.awaits_quorum_read and self._does_without_quorum:
+                self._awaits_read = False
+                state.caught_up(self._cluster.revision, quorum=False)
+            if state.to_member and not self._member_blocked:
+                self._steps.append(steps.ToMember(list(state.to_member)))
+                state.to_member.clear()
+            if not (unread and state.accepting):
+                break
+            self._take_request(now)
+        if self._half_closed and not unread and state.is_finished:
+            self._end(None)
+        is_full = len(unread) >= _MAX_UNREAD or self._unread_bytes >= _MAX_UNREAD_BYTES
+        if is_full != self._client_paused and not self._ended:
+            self._client_paused = is_full
+            self._steps.append(steps.PauseClient(is_full))
+        if state.awaits_quorum_read and not self._awaits_read:
+            self._awaits_read = True
+            self._steps.append(steps.AwaitRead(self._arrival))
+        self.wake_at = min(self._tick_at, self._deadline, self._give_up_at, self._retry_at)
+        taken, self._steps = [*map(steps.ToClient, state.to_client), *self._steps], []
+        state.to_client.clear()
+        return taken
+
+    def _take_request(self, now: float) -> None:
+        """Leaving requests unread while the state has no room is what bounds its memory."""
+        request, self._arrival, limit = self._unread.popleft()
+        self._unread_bytes -= len(request)
+        try:
+            self._state.from_client(request, self._cluster.revision, limit)
+        except DecodeError:
+            self._end(_UNREADABLE)
+        self._hurry(now)
+
+    def _end(self, failure: Failure | None) -> None:
+        if not self._ended:
+            self._ended = True
+            self._detach("")
+            self._steps.append(steps.End(failure))
 
     # Attaching and leaving
 
+    @property
+    def _does_without_quorum(self) -> bool:
+        return self._cluster.view.quorum_is_lost and not self._requires_leader
+
+    @property
+    def _routed(self) -> Member | None:
+        route = Route.BACKUP if self._does_without_quorum else Route.FIRST
+        return self._cluster.view.routes[Route.LEADER if self._follows_leader else route]
+
+    def _reason_to_leave(self, member: Member, now: float) -> str:
+        if member.state is State.DOWN or member.state in _NOT_OUR_HISTORY:
+            return member.state
+        ejected_at, routed = member.standing.ejected_at, self._routed
+        if ejected_at is not None:
+            # After a long stay the member is not expected back, and an error is better than a silent watch.
+            stay_is_over = now - ejected_at >= self._timing.stay and routed not in (None, member)
+            return member.state if self._follows_leader or stay_is_over else ""
+        if routed is member:
+            self._routed_to = member
+        # A follower's forward to a dead leader would hold a renewal for 7 s.
+        return "leader_changed" if self._follows_leader and routed not in (None, self._routed_to) else ""
+
+    def _try_to_leave(self, member: Member, now: float) -> None:
+        """Make before break. A watch never moves back, so it does not flap with its member."""
+
+        def is_better(other: Member) -> bool:
+            if member.ejected:
+                return other is not member and (other.state in USABLE or other is self._routed)
+            return member.state is State.SLOW and other.state is State.SERVING
+
+        routed, timing = self._routed, self._timing
+        pause = timing.leave_ejected if member.ejected else timing.leave_slow
+        if routed is None or not is_better(routed) or self._search or now < self._tried_to_leave_at + pause:
+            return
+        self._tried_to_leave_at = now
+        if trial := self._state.trial_read():
+            self._go_on_searching(Search(routed, self._cluster.view.serving, is_better, trial), now)
+        else:
+            self._detach(member.state)
+
     def _attach(self, now: float) -> None:
-        """From WAITING: attach if the pause is over and a member is usable."""
-        if now >= self._not_before or self._failed_on != (self._routed, self._cluster.term):
-            self._not_before = -math.inf
-            self._routed_to = self._routed
-            if self._accepts_token is not None and not is_usable(self._accepts_token):
-                self._accepts_token = None
-            if member := self._accepts_token or self._routed_to:
-                self.phase, self._member = Phase.ATTACHED, member
-                self.actions.append(Open(member, self._why_moved, self._route is Route.LEADER))
-                report = member.report
-                version = versions.FIRST_TO_HIDE_STATUS if report.leader_id is None else report.version
-                self.state.attach(version, report.cluster_id)
-                if self.state.impatient:
-                    self._tick_in(_FIRST_IMPATIENT_SECONDS, now)
-        self.go_on(now)
+        if self._failed_on is not None:
+            failed_on, term = self._failed_on
+            is_replaced = failed_on.ejected and self._routed is not failed_on
+            if now < self._retry_at and term == self._cluster.view.term and not is_replaced:
+                return
+            self._failed_on, self._retry_at = None, math.inf
+        if self._found is not None and self._found.state not in USABLE:
+            self._found = None
+        self._routed_to = self._routed
+        member = self._member = self._found or self._routed_to
+        if member is None:
+            return
+        if self._why_moved:
+            self._shared.world.emit(StreamResumed(self._name, self._why_moved, member.endpoint))
+        # With `hasleader`, its member would end a watch in a long election, when it might not be resumable.
+        self._steps.append(steps.Open(member, needs_leader=self._follows_leader))
+        report = member.report
+        version = versions.FIRST_TO_HIDE_STATUS if report.leader_id is None else report.version
+        self._state.attach(version, report.cluster_id)
+        self._hurry(now)
 
     def _detach(self, reason: str) -> None:
         """Leave the upstream stream at once, even while the client is not reading."""
-        if self.phase is not Phase.WAITING:
-            self.actions.append(Close())
+        if self._member is not None or self._search is not None:
+            self._steps.append(steps.Close())
         if self._member is not None:
             self._why_moved = reason
-            self.state.detach()
+            self._state.detach()
         self._member = self._search = None
-        self._awaits_read, self._asked_to_leave_at = False, -math.inf
-
-    def _wait(self, reason: str) -> None:
-        if self.phase is not Phase.WAITING:
-            self._detach(reason)
-            self.phase = Phase.WAITING
+        self._awaits_read = self._member_blocked = False
+        self._tried_to_leave_at = -math.inf
 
     def _move(self, reason: str, now: float) -> None:
-        self._wait(reason)
+        self._detach(reason)
         self._attach(now)
 
-    def _back_off(self, reason: str, report: Action | None, now: float) -> None:
-        self._wait(reason)
+    def _back_off(self, reason: str, report: steps.Report | None, now: float) -> None:
+        assert self._member is not None
         self._failures += 1
-        self._failed_on = (self._routed, self._cluster.term)
-        self._not_before = now + pause_after(self._failures, self._chance())
-        self._accepts_token = None
+        self._failed_on, self._found = (self._member, self._cluster.view.term), None
+        self._retry_at = now + self._shared.pause_after(self._failures)
         if report is not None:
-            self.actions.append(report)
-        self.go_on(now)
+            self._steps.append(report)
+        self._detach(reason)
 
-    # A refused token
+    # Searching
 
-    def _refused(self, member: Member, now: float) -> None:
-        if member is self._accepts_token:
-            self.state.pass_refusal()
+    def _create_refused(self, member: Member, now: float) -> None:
+        if member is self._found:
+            self._found = None
+            self._state.pass_refusal()
         else:
-            self.phase, self._search = Phase.REFUSED, TokenSearch(member, self._cluster.serving)
-            self._ask_next(now)
+            self._search_for_token(member, now)
 
-    def _shut_out(self, member: Member, failure: Failure, now: float) -> None:
-        if member is self._accepts_token:
-            self.end(failure)
-            return
-        self._detach("token_refused")
-        self.phase, self._search = Phase.SHUT_OUT, TokenSearch(member, self._cluster.serving)
-        self._if_shut_out = failure
-        self._ask_next(now)
-
-    def _ask_next(self, now: float) -> None:
-        assert self._search is not None
-        if member := self._search.asking:
-            self.actions.append(CheckToken(member, _TOKEN_CHECK_SECONDS))
-        elif self.phase is Phase.SHUT_OUT:
-            self.end(self._if_shut_out)
+    def _stream_refused(self, member: Member, failure: Failure, now: float) -> None:
+        if member is self._found:
+            self._end(failure)
         else:
-            self.phase, self._search = Phase.ATTACHED, None
-            self.state.pass_refusal()
-            self.go_on(now)
+            self._detach("token_refused")
+            self._refusal = failure
+            self._search_for_token(member, now)
 
-    def token_checked(self, failure: Failure | None, now: float) -> None:
-        if self.phase is Phase.LEAVING:
-            self._successor_answered(failure, now)
-            return
-        assert self._search is not None
-        self._accepts_token = self._search.accepted_by(failure)
-        if self._accepts_token is None:
-            self._ask_next(now)
-        elif self._accepts_token is self._member:
-            self.phase, self._search = Phase.ATTACHED, None
-            self.state.ask_again()
-        else:
-            self._move("token_refused", now)
+    def _search_for_token(self, refuser: Member, now: float) -> None:
+        """A slow member that knows the token is better than a quick one that does not."""
+        self._go_on_searching(Search(refuser, self._cluster.view.serving, lambda m: m.state in USABLE), now)
+
+    def _go_on_searching(self, search: Search, now: float) -> None:
+        member = search.next_member()
+        self._search = search if member else None
+        if member is not None:
+            self._steps.append(steps.Read(member, search.trial, now + self._timing.trial))
+        elif self._member is None:
+            self._end(self._refusal)
+        elif not search.trial:
+            self._state.pass_refusal()

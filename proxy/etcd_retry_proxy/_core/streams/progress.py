@@ -7,7 +7,7 @@ up (server/storage/mvcc/watchable_store.go).
 
 class Progress:
     def __init__(self) -> None:
-        self.owed: int | None = None
+        self.awaited: int | None = None
         """The client has asked, and waits for at least this revision."""
         self._least = 0
         """What its oldest open request waits for. Were each new request to raise the bar, a client that
@@ -15,32 +15,32 @@ class Progress:
         self._wanted = 0
         """How many replies the client may still get. The proxy's own requests draw more."""
         self._unanswered = 0
-        self._suspects = 0
-        self._suspect_through = 0
+        self._outdated = 0
+        self._outdated_through = 0
 
     def upstream_lost(self) -> None:
-        self._unanswered = self._suspects = self._suspect_through = 0
+        self._unanswered = self._outdated = self._outdated_through = 0
 
     def client_asked(self, seen_revision: int) -> None:
         # One connection would never report less than a write that it had already acknowledged.
-        if self.owed is None:
+        if self.awaited is None:
             self._least = seen_revision
-        self.owed = seen_revision
+        self.awaited = seen_revision
         self._wanted += 1
 
-    def forgive(self) -> None:
+    def drop_requests(self) -> None:
         """The client's requests have nothing left to report on."""
-        self.owed, self._wanted = None, 0
+        self.awaited, self._wanted = None, 0
 
     def sent(self) -> None:
         self._unanswered += 1
-        if self.owed is None:
+        if self.awaited is None:
             self._wanted = 0
 
     def watch_created(self, revision: int) -> None:
         """A reply made before this watch existed does not cover it, yet can arrive after its `created`."""
-        self._suspects = self._unanswered
-        self._suspect_through = max(self._suspect_through, revision)
+        self._outdated = self._unanswered
+        self._outdated_through = max(self._outdated_through, revision)
 
     def covers_every_watch(self, revision: int) -> bool:
         """Take a reply.
@@ -48,10 +48,10 @@ class Progress:
         It is newer than every watch if its revision is, or once all older requests are answered.
         """
         self._unanswered = max(self._unanswered - 1, 0)
-        if revision > self._suspect_through:
-            self._suspects = 0
-        if self._suspects:
-            self._suspects -= 1
+        if revision > self._outdated_through:
+            self._outdated = 0
+        if self._outdated:
+            self._outdated -= 1
             return False
         return True
 
@@ -60,8 +60,8 @@ class Progress:
         if not self._wanted or revision < self._least:
             return False
         self._wanted -= 1
-        if self.owed is not None and revision < self.owed:
-            self._least = self.owed
+        if self.awaited is not None and revision < self.awaited:
+            self._least = self.awaited
         else:
-            self.owed = None
+            self.awaited = None
         return True

@@ -20,7 +20,7 @@ from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.streams.base import QuorumIsBack, ResumeRefused, StaleMember, StreamState
 from etcd_retry_proxy._core.streams.catch_up import by_revision
 from etcd_retry_proxy._core.streams.progress import Progress
-from etcd_retry_proxy._core.streams.tokens import is_about_rights
+from etcd_retry_proxy._core.streams.search import RIGHTS_ERRORS
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _NO_WATCH: Final = -1
@@ -66,8 +66,8 @@ class WatchState(StreamState):
         """The client's create or cancel, until it has its reply."""
         self._limit: StartLimit | None = None
         self._request_sent = False
-        self._fresh = False
-        self._fresh_revision = 0
+        self._caught_up = False
+        self._read_revision = 0
         self._unjudged = False
         """A watch was created with no quorum, so by rights that may be out of date. It gets the history
         that its member had then. Before anything newer, it is resumed after a quorum read."""
@@ -111,7 +111,7 @@ class WatchState(StreamState):
         self._creating.clear()
         self._fragments.clear()
         self._progress.upstream_lost()
-        self._request_sent = self._fresh = self._resume_waits = False
+        self._request_sent = self._caught_up = self._resume_waits = False
         self._unjudged_through = math.inf
         self._refusal = None
         for watch in self._watches.values():
@@ -136,7 +136,7 @@ class WatchState(StreamState):
     def history_changed(self, epoch: Epoch) -> None:
         """After a restore the clients' revisions mean nothing. "Compacted" is what makes them list again."""
         self._epoch, self._promised = epoch, 0
-        self._progress.forgive()
+        self._progress.drop_requests()
         self._revision = epoch.first_revision
         for watch in list(self._watches.values()):
             self._end_as_compacted(watch, epoch.first_revision)
@@ -165,28 +165,28 @@ class WatchState(StreamState):
             self.to_member.append(request)
 
     @property
-    def wants_fresh_member(self) -> bool:
+    def awaits_quorum_read(self) -> bool:
         """On a lagging member, "from now" would replay writes that the client has seen acknowledged.
 
         Such a member would also judge the caller by old rights, or not know yet that auth is on, and etcd
         judges a watch only once.
         """
         request = self._request
-        creates = request is not None and self.attached and not self._fresh and request.HasField("create")
+        creates = request is not None and self.attached and not self._caught_up and request.HasField("create")
         return creates or self._resume_waits
 
-    def member_is_fresh(self, revision: int = 0, *, quorum: bool = True) -> None:
+    def caught_up(self, revision: int = 0, *, quorum: bool = True) -> None:
         if self._resume_waits:
             self._resume_waits, self._unjudged = False, not quorum
             self._resume()
         else:
-            self._fresh, self._fresh_revision = True, revision
+            self._caught_up, self._read_revision = True, revision
             self._unjudged |= not quorum
             self._advance()
 
     @property
-    def admitted(self) -> bool:
-        return not self._creating and not self.refused and not self.wants_fresh_member
+    def token_accepted(self) -> bool:
+        return not self._creating and not self.refused and not self.awaits_quorum_read
 
     def ask_again(self) -> None:
         self._refusal, self.refused, self._request_sent = None, False, False
@@ -201,7 +201,7 @@ class WatchState(StreamState):
     def _advance(self) -> None:
         """Act on the client's request, once every watch is live upstream."""
         request = self._request
-        if request is None or self._request_sent or self._creating or self.wants_fresh_member:
+        if request is None or self._request_sent or self._creating or self.awaits_quorum_read:
             return
         if request.HasField("create"):
             if self.attached:
@@ -221,7 +221,7 @@ class WatchState(StreamState):
         self._request_done()
 
     def _request_done(self) -> None:
-        self._request, self._request_sent, self._fresh = None, False, False
+        self._request, self._request_sent, self._caught_up = None, False, False
 
     def _create_upstream(self, watch: _Watch, start: int) -> None:
         request = pb.WatchRequest(create=watch.request)
@@ -284,12 +284,13 @@ class WatchState(StreamState):
             if response.watch_id != _NO_WATCH:
                 response.watch_id = watch.request.watch_id
             self._refusal, self.refused = response, True
-            if not is_about_rights(response.cancel_reason):
+            # A refusal gives the error in long form. Old releases say "permission denied" for a bad token.
+            if response.cancel_reason.rpartition("desc = ")[2] not in RIGHTS_ERRORS:
                 self.pass_refusal()
             return
         if self._unjudged:
             self._unjudged_through = min(self._unjudged_through, response.header.revision)
-        elif not resumed and self._fresh and response.header.revision < self._fresh_revision:
+        elif not resumed and self._caught_up and response.header.revision < self._read_revision:
             # The read and the stream reached different servers, or this one has lost revisions.
             raise StaleMember
         self._progress.watch_created(response.header.revision)
@@ -298,7 +299,7 @@ class WatchState(StreamState):
         if resumed:
             watch.resumed = True
             watch.renumber()
-            if not self._creating and self._progress.owed is not None:
+            if not self._creating and self._progress.awaited is not None:
                 self._ask_progress()
             return
 
@@ -313,7 +314,7 @@ class WatchState(StreamState):
         self._watches[watch.id] = watch
         start, revision = watch.request.start_revision, response.header.revision
         if self._limit is not None:
-            response.header.revision = self._limit.start_after(max(revision, self._fresh_revision))
+            response.header.revision = self._limit.start_after(max(revision, self._read_revision))
         watch.delivered = start - 1 if start else response.header.revision
         self._send(response, watch)
         if self._may_be_lost(start, revision):
@@ -409,16 +410,16 @@ class WatchState(StreamState):
     # Progress
 
     @property
-    def impatient(self) -> bool:
-        return (self._progress.owed is not None or self._compaction > 0) and self.attached
+    def awaits_progress(self) -> bool:
+        return (self._progress.awaited is not None or self._compaction > 0) and self.attached
 
     def tick(self, seen_revision: int) -> None:
-        """Ask again for what the client is owed, and keep quiet watches ahead of compaction."""
+        """Ask again for the progress that the client awaits, and keep quiet watches ahead of compaction."""
         if not self._lags(min(self._compaction, seen_revision)):
             self._compaction = 0
         if not self._watches:
-            self._progress.forgive()
-        elif self._progress.owed is not None or self._lags(seen_revision):
+            self._progress.drop_requests()
+        elif self._progress.awaited is not None or self._lags(seen_revision):
             self._ask_progress()
 
     def compacting(self, revision: int) -> None:
