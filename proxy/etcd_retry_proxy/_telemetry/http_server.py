@@ -48,7 +48,7 @@ class _Server(socketserver.ThreadingMixIn, WSGIServer):
             return super().get_request()
         except OSError:
             # With no descriptor to spare, the connection stays in the queue and would wake us again at once.
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(0 if self._closing else _PAUSE_SECONDS)
             raise
 
     def process_request(self, request: Any, client_address: Any) -> None:
@@ -79,6 +79,9 @@ class _Server(socketserver.ThreadingMixIn, WSGIServer):
 
     def shutdown(self) -> None:
         self._closing = True
+        # This wakes the serving thread, whose next poll could hold up a restart by half a second.
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
         super().shutdown()
 
     def handle_error(self, request: object, client_address: object) -> None:
