@@ -52,8 +52,8 @@ def _toward_clients(pem: Pem, min_version: str, suites: tuple[str, ...], http1: 
     # A resumed session would skip the check of a certificate that may have expired since.
     context.options |= ssl.OP_NO_TICKET
     context.num_tickets = 0
-    # As in etcd: a gRPC client offers only h2, and one that offers both wants the HTTP routes.
-    context.set_alpn_protocols(["http/1.1", "h2"] if http1 else ["h2"])
+    # As in etcd, h2 wins: a balancer or a gRPC client may offer both, and gRPC needs it.
+    context.set_alpn_protocols(["h2", "http/1.1"] if http1 else ["h2"])
     return context
 
 

@@ -6,6 +6,7 @@ From the bottom up, with no socket below `wire`:
     http2              a connection: framing, stream states and flow control
     heads, messages    gRPC's headers, and its messages on a stream
     served, calls      a client's call to us, and ours to a member
+    bridge             hands a request that is not gRPC to the HTTP/1.1 side
     wire               feeds a connection from a socket
     listener, link     the ports
 """

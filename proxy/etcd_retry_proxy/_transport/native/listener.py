@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 import ssl
 from collections.abc import Callable
 from pathlib import Path
-from typing import Final, cast
+from typing import Any, Final, cast
 
 from etcd_retry_proxy._client_names import name_of_client
 from etcd_retry_proxy._config.settings import Settings
@@ -16,7 +17,9 @@ from etcd_retry_proxy._core.rpc import Code, Failure, Origin
 from etcd_retry_proxy._ports import Http1, Pem, Service
 from etcd_retry_proxy._transport import activation, descriptors, peers, tls, unix_socket
 from etcd_retry_proxy._transport.native import frames, limits
-from etcd_retry_proxy._transport.native.served import ClientConnection, Server
+from etcd_retry_proxy._transport.native.hpack import Field
+from etcd_retry_proxy._transport.native.http2 import Stream
+from etcd_retry_proxy._transport.native.served import ClientConnection, Server, Web
 from etcd_retry_proxy._transport.native.wire import Wire
 
 _BACKLOG: Final = 4_096
@@ -217,6 +220,8 @@ class Listener:
             protocol = wire = Wire[ClientConnection]()
             wire.connection = ClientConnection(self._server, wire.flush_soon, trusted=trusted)
             wire.connection.client = name_of_client(transport)
+            if self._http1 is not None:
+                wire.connection.open_web = functools.partial(_bridge, self._http1, trusted, transport)
             self._wires.add(wire)
             wire.closed.add_done_callback(lambda _: self._wires.discard(wire))
             if not self._sockets:
@@ -274,6 +279,15 @@ class _Opening(asyncio.Protocol):
         transport, self._transport = self._transport, None
         if transport is not None:
             transport.abort()
+
+
+def _bridge(
+    http1: Http1, trusted: bool, over: asyncio.Transport, stream: Stream[Any], fields: list[Field]
+) -> Web:
+    # Imported here because most proxies see only gRPC.
+    from etcd_retry_proxy._transport.native.bridge import Bridge
+
+    return Bridge(over, http1(trusted), stream, fields)
 
 
 def _may_be_unfinished_preface(start: bytes) -> bool:

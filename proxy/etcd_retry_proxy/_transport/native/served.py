@@ -1,7 +1,7 @@
 """The server's end: a client's connection, and each call on it."""
 
 from collections.abc import Callable
-from typing import Final, cast
+from typing import Any, Final, Protocol, cast
 
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
@@ -33,7 +33,17 @@ _CROWDED_OUT: Final = _ours(
 )
 # In an overload, what a refusal costs is taken from the calls that could be answered.
 _REFUSAL: Final = heads.trailers_block(outcomes.HOLD_FULL)
-_NOT_GRPC: Final = b"Only gRPC is served over HTTP/2. Use HTTP/1.1 for etcd's other routes.\n"
+_NOT_GRPC: Final = b"Only gRPC is served here.\n"
+
+
+class Web(Protocol):
+    """Answers a request that is not gRPC, on its stream."""
+
+    def take(self, part: bytes, last: bool) -> None: ...
+
+    def drained(self) -> None: ...
+
+    def lost(self) -> None: ...
 
 
 class Server:
@@ -74,6 +84,7 @@ class ClientConnection(Connection):
         self.server = server
         self.trusted = trusted
         self.client = ""
+        self.open_web: Callable[[Stream[Any], list[Field]], Web] | None = None
         self.grants = Grants(limits.LARGE_REQUEST_BYTES)
         self.unread_replies = 0
         self._last_served: int | None = None
@@ -191,7 +202,9 @@ class ClientConnection(Connection):
                     server.heads.clear()
                 server.heads[key] = known
         request, unary = known
-        stream = ServedCall(server, request, unary) if request.http_status == 200 else _NotGrpc(request)
+        stream = (
+            ServedCall(server, request, unary) if request.http_status == 200 else _NotGrpc(request, fields)
+        )
         self.attach(stream, stream_id)
         server.open_streams += 1
         stream.got_end = got_end
@@ -457,22 +470,27 @@ class ServedCall(MessageStream[ClientConnection]):
 
 
 class _NotGrpc(Stream[ClientConnection]):
-    """Any other HTTP request. It is read to its end, and gets an error in plain text."""
+    """Any other HTTP request. Unless the connection has `open_web`, it gets an error in plain text."""
 
-    __slots__ = ("_body_bytes", "_request")
+    __slots__ = ("_body_bytes", "_fields", "_request", "_web")
 
     unsent = limits.replies
 
-    def __init__(self, request: heads.Request) -> None:
+    def __init__(self, request: heads.Request, fields: list[Field]) -> None:
         super().__init__()
+        self._fields = fields
+        self._web: Web | None = None
         self._request = request
         self._body_bytes = 0
 
     def begin(self, timeout: bytes | None) -> None:
         if self.connection.server.open_streams > limits.STREAMS:
             self.connection.break_stream(self, Error.REFUSED_STREAM, "")
-        else:
-            self.on_data(b"", 0, 0)
+            return
+        fields, self._fields = self._fields, []
+        if (open_web := self.connection.open_web) is not None:
+            self._web = open_web(self, fields)
+        self.on_data(b"", 0, 0)
 
     def on_headers(self, fields: list[Field]) -> None:
         if _are_trailers(self, fields):
@@ -480,11 +498,13 @@ class _NotGrpc(Stream[ClientConnection]):
 
     def on_data(self, data: bytes, start: int, stop: int) -> None:
         self._body_bytes += stop - start
-        if not self.got_end:
+        if self.got_end and self._request.content_length not in (None, b"%d" % self._body_bytes):
+            self.connection.break_stream(self, Error.PROTOCOL_ERROR, "")
+        elif self._web is not None:
+            self._web.take(data[start:stop], self.got_end)
+        elif not self.got_end:
             if self.receive_window < limits.REQUEST_WINDOW_BYTES // 2:
                 self.widen(limits.REQUEST_WINDOW_BYTES)
-        elif self._request.content_length not in (None, b"%d" % self._body_bytes):
-            self.connection.break_stream(self, Error.PROTOCOL_ERROR, "")
         else:
             self.send_headers(heads.plain_reply_block(self._request.http_status))
             self.send_data(_NOT_GRPC, frames.END_STREAM)
@@ -495,8 +515,15 @@ class _NotGrpc(Stream[ClientConnection]):
     def on_broken(self, cause: str) -> None:
         pass
 
+    def on_drained(self) -> None:
+        if self._web is not None:
+            self._web.drained()
+
     def on_closed(self) -> None:
         self.connection.server.open_streams -= 1
+        web, self._web = self._web, None
+        if web is not None:
+            web.lost()
 
 
 def _are_trailers(stream: Stream[ClientConnection], fields: list[Field]) -> bool:
