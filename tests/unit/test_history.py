@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pytest
 
 from etcd_retry_proxy._core.cluster.advice import advise
-from etcd_retry_proxy._core.cluster.history import Memory
 from etcd_retry_proxy._core.cluster.liveness import Probe
+from etcd_retry_proxy._core.cluster.memory import Memory
 from etcd_retry_proxy._core.cluster.report import Report, Roster, State
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.timing import Timing
@@ -35,7 +35,13 @@ class Node:
             return Report(self.cluster_id, self.id, None, self.term, self.revision)
         roster = Roster(frozenset(self.listed), frozenset(self.listed))
         return Report(
-            self.cluster_id, self.id, self.leader, self.term, applied_index=self.index, roster=roster
+            self.cluster_id,
+            self.id,
+            self.leader,
+            self.term,
+            self.revision,
+            applied_index=self.index,
+            roster=roster,
         )
 
 
@@ -55,7 +61,7 @@ class Story:
     """Endpoints are named by a letter. One that is not configured is discovered when it connects."""
 
     def __init__(self, configured, *, pinned=None, memory=None, blind=False):
-        self.now, self.blind = 0.0, blind
+        self.now, self.blind, self.configured = 0.0, blind, configured
         self.cluster = Cluster(configured, Timing(), self.now, pinned=pinned, memory=memory)
         self.nodes = {}
         self.routed = set()
@@ -81,7 +87,9 @@ class Story:
 
     def restarted(self):
         """Another proxy, with this one's --state-dir."""
-        story = Story(list(self.cluster.endpoints), memory=self.cluster.history.memory, blind=self.blind)
+        story = Story(self.configured, memory=self.cluster.history.memory, blind=self.blind)
+        for endpoint in self.cluster.endpoints:
+            story.cluster.add(endpoint, 0)
         story.connect(**self.nodes)
         return story
 
@@ -529,7 +537,83 @@ def test_diverged_member_is_not_served_when_it_is_the_last_one_in_reach():
     assert (story.run(60), story.routed_in(0)) == ("", "bc")
 
 
+def test_members_that_never_restarted_outvote_one_even_without_member_lists():
+    story = healthy(blind=True)
+    story.write("a", 5)
+    assert (story.run(), story.state("a")) == ("bc", State.DIVERGED)
+
+
+def test_two_stale_reads_are_no_reason_to_delete_a_member():
+    story = healthy()
+    for _ in range(2):
+        story.nodes["a"].revision -= 1
+        story.run(0.1)
+        story.nodes["a"].revision += 1
+        story.run(4)
+    assert "member remove" not in story.advice
+    assert story.run(10) == "abc"
+
+
+def test_reads_through_a_balancer_condemn_nobody():
+    story = healthy("abcl")
+    story.connect(l=Node(1, revision=5))
+    story.cluster.saw_member(story.cluster.endpoints["l"].member, 3)
+    assert (story.run(), story.advice) == ("abc", "")
+
+
+# Ways around the guards
+
+
+@pytest.mark.parametrize(("revision", "restarts"), [(3, False), (1, True)])
+def test_wiped_member_gets_no_call_when_it_has_lost_its_quorum_too(revision, restarts):
+    story = after_disaster()
+    story.connect(**three(revision=revision, holds_data=False))
+    story.run()
+    story.lose("abc")
+    story.routed.clear()
+    story.connect(a=Node(1, leader=0, revision=revision))
+    story = story.restarted() if restarts else story
+    assert (story.run(), story.routed) == ("", set())
+
+
+def test_cluster_that_was_seen_empty_is_not_followed_once_somebody_has_written_to_it():
+    story = after_disaster()
+    story.connect(**three(revision=1, holds_data=False))
+    story.run()
+    story.connect(**three(revision=2))
+    for proxy in story.restarted(), story:
+        assert_refused(proxy, "was empty")
+
+
+def test_forced_member_does_not_bring_back_what_was_left_with_its_old_data():
+    story = after_disaster()
+    story.connect(a=forced(1))
+    assert story.run(31) == "a"
+    story.connect(**three(term=9, revision=99, index=999))
+    assert_refused(story, "has left it")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_provisional_choice_is_not_confirmed_by_its_own_members_or_by_a_restart(restarts):
+    story, theirs = Story("fab"), {"leader": 7, "listed": (7, 8, 9), "cluster_id": THEIRS}
+    story.connect(f=Node(7, **theirs))
+    story.run()
+    story.connect(g=Node(8, **theirs), h=Node(9, **theirs))
+    assert story.run() == "fgh"
+    story = story.restarted() if restarts else story
+    story.connect(a=Node(1), b=Node(2))
+    assert story.run() == "ab"
+
+
 # What only looks like a split
+
+
+def test_replacing_the_member_behind_the_only_endpoint_is_no_restore():
+    story = Story("a")
+    story.connect(a=Node(1))
+    story.run()
+    story.connect(a=Node(4, leader=2, listed=(2, 3, 4), term=3, revision=9, index=30))
+    assert (story.run(0.3), story.restores) == ("a", 0)
 
 
 @pytest.mark.parametrize("configured", ["abc", "a"])

@@ -32,13 +32,12 @@ class Discovery:
             while True:
                 await wait_for_event(self._changed, cluster.timing.probe_calm)
                 # Only a member that we would write to has a list that is both ours and current.
-                if (writer := cluster.view.routes[Route.LEADER]) is None:
-                    continue
-                if writer.report.roster is not None and writer.report.roster is not roster:
+                writer = cluster.view.routes[Route.LEADER]
+                if writer and writer.report.roster is not None and writer.report.roster is not roster:
                     roster = writer.report.roster
                     found = discovered(roster.entries, settings.endpoints, settings.listen)
                     self._follow(group, found)
-                if self._saved and (memory := cluster.history.memory):
+                if self._saved and (memory := cluster.history.memory) and memory.revision:
                     await self._saved.save(memory, found)
 
     def _follow(self, group: asyncio.TaskGroup, found: Sequence[Address]) -> None:

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.cluster.liveness import Probe
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.cluster.report import Report
+from etcd_retry_proxy._core.cluster.report import Report, State
 from etcd_retry_proxy._core.retry.outcomes import LEADER_CHANGED
 from etcd_retry_proxy._core.rpc import Code, Origin, RpcError
 from etcd_retry_proxy._members.link_checks import carries_large_messages, until_dead
@@ -220,9 +220,13 @@ class Prober:
                 other = await self._open()
             except _FAILURES:
                 continue
-            if other.links.member.id != member.id:
+            ours, theirs = member.report, other.links.member.report
+            if theirs.member_id != ours.member_id:
                 self._behind_balancer = True
-                return other
+                # Another member of the same history would only have to be judged all over again.
+                same_history = (theirs.cluster_id, theirs.roster) == (ours.cluster_id, ours.roster)
+                if stuck or not (same_history and member.passes_reads) or member.state is State.DIVERGED:
+                    return other
             if member.liveness.asked_at.get(Probe.STATUS, dialled_at) < dialled_at - self._timing.stall:
                 return other  # The member answers; it is the old connection that is dead.
             self._members.discard(other.links.distinct)

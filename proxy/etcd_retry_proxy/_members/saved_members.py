@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from etcd_retry_proxy._core.address import Address, parse_endpoint
 from etcd_retry_proxy._core.cluster.discovery import may_dial
-from etcd_retry_proxy._core.cluster.history import Memory
+from etcd_retry_proxy._core.cluster.memory import Memory, Name
 from etcd_retry_proxy._core.cluster.report import Roster
 from etcd_retry_proxy._core.records import Emit, Problem
 
@@ -29,6 +29,19 @@ def _hex(ids: Iterable[int]) -> list[str]:
     return [f"{id_:x}" for id_ in ids]
 
 
+def _read_names(names: object) -> frozenset[Name]:
+    if not isinstance(names, dict) or not all(isinstance(members, list) for members in names.values()):
+        raise ValueError("its history needs a list of members for each cluster that it names")
+    return frozenset((_id(cluster), _id(member)) for cluster in names for member in names[cluster])
+
+
+def _write_names(names: Iterable[Name]) -> dict[str, list[str]]:
+    by_cluster: dict[str, list[str]] = {}
+    for cluster, member in map(_hex, sorted(names)):
+        by_cluster.setdefault(cluster, []).append(member)
+    return by_cluster
+
+
 def _read_memory(cluster_id: int, history: object) -> Memory:
     match history:
         case None:
@@ -38,24 +51,26 @@ def _read_memory(cluster_id: int, history: object) -> Memory:
             "term": int(term),
             "members": list(ids),
             "voters": list(voters),
-            "left": dict(left),
-        } if all(isinstance(members, list) for members in left.values()):
+            "left": left,
+            "empty": empty,
+            "provisional": bool(provisional),
+        }:
             roster = Roster(frozenset(map(_id, ids)), frozenset(map(_id, voters))) if ids else None
-            names = frozenset((_id(cluster), _id(member)) for cluster in left for member in left[cluster])
-            return Memory(cluster_id, roster, revision, term, names)
-    raise ValueError("its history needs a revision, a term, members, voters and what was left")
+            return Memory(
+                cluster_id, roster, revision, term, _read_names(left), _read_names(empty), provisional
+            )
+    raise ValueError("its history lacks a field")
 
 
 def _write_memory(memory: Memory) -> dict[str, Any]:
-    left: dict[str, list[str]] = {}
-    for cluster, member in map(_hex, sorted(memory.left)):
-        left.setdefault(cluster, []).append(member)
     return {
         "revision": memory.revision,
         "term": memory.term,
         "members": _hex(sorted(memory.roster.ids if memory.roster else ())),
         "voters": _hex(sorted(memory.roster.voters if memory.roster else ())),
-        "left": left,
+        "left": _write_names(memory.left),
+        "empty": _write_names(memory.empty),
+        "provisional": memory.provisional,
     }
 
 

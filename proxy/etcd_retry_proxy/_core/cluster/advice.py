@@ -17,6 +17,7 @@ _WHY_REFUSED: Final = {
     Refusal.TIE: "the endpoints hold different histories, and none has a majority",
     Refusal.PINNED: "--cluster-id names another cluster, so change that flag too",
     Refusal.EMPTY: "it is empty, and clients would take that to mean that everything was deleted",
+    Refusal.WAS_EMPTY: "it was empty a while ago, which a restored cluster never is",
     Refusal.LEFT: "the proxy has left it for another, whose writes it lacks",
     Refusal.BLIND: "etcd's auth hides the member lists, so a restore cannot be told from a split",
     Refusal.SEEN_BESIDE: "it has answered beside the served one, as after a wrong address or a split",

@@ -4,6 +4,9 @@ A member cannot change its history without a restart. So each new connection mus
 a call, and then keeps that trust until its reads go back or it leaves the member list. A member with a quorum
 that cannot be admitted is an *outsider*. It has diverged, or it belongs to another history, which
 `succession` may allow to take over.
+
+There are just three ways to get calls: admission (`_may_join`), a change of history (`_follow`), and, for the
+calls that need no quorum, having no leader and nothing against one (`_may_answer_alone`).
 """
 
 import math
@@ -15,16 +18,13 @@ from typing import Final
 from etcd_retry_proxy._core.cluster.endpoint import Endpoint, share_of_voters
 from etcd_retry_proxy._core.cluster.liveness import Health, Probe
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.cluster.report import Roster
+from etcd_retry_proxy._core.cluster.memory import WHOLE_CLUSTER, Mark, Memory, Name
 from etcd_retry_proxy._core.cluster.revisions import Seen
 from etcd_retry_proxy._core.cluster.succession import Claim, Refusal, refusal_of, side_of, sides
 from etcd_retry_proxy._core.timing import Timing
 
 EMPTY_REVISION: Final = 1
-WHOLE_CLUSTER: Final = 0
-
-Name = tuple[int, int]
-"""A cluster ID, and a member ID or `WHOLE_CLUSTER`. etcd never gives a member ID out again."""
+_READS_TO_CONDEMN: Final = 4
 
 
 class Belonging(Enum):
@@ -46,23 +46,19 @@ class Epoch:
     """The highest revision of the histories before it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Memory:
-    """What a restarted proxy knows of the history that it served."""
-
-    cluster_id: int
-    roster: Roster | None = None
-    revision: int = 0
-    """One that the history had reached, or 0 if only the cluster ID is known."""
-    term: int = 0
-    left: frozenset[Name] = frozenset()
-
-
 class History:
-    def __init__(self, timing: Timing, now: float, *, pinned: int | None, memory: Memory | None) -> None:
+    def __init__(
+        self,
+        configured: Collection[str],
+        timing: Timing,
+        now: float,
+        *,
+        pinned: int | None,
+        memory: Memory | None,
+    ) -> None:
         if memory is None or pinned not in (None, memory.cluster_id):
             memory = Memory(pinned or 0)
-        self._timing = timing
+        self._configured, self._timing = configured, timing
         self.cluster_id = memory.cluster_id or None
         self.roster = memory.roster
         self.epoch = Epoch()
@@ -73,16 +69,17 @@ class History:
         self.refused: list[tuple[list[Member], Refusal]] = []
         self._pinned = pinned is not None
         self._chosen = memory.revision > 0
-        self._provisional = not self._chosen and (self._pinned or self.cluster_id is None)
+        self._provisional = memory.provisional or (not self._chosen and (self._pinned or not self.cluster_id))
         """No majority has held the served history yet."""
         self._first_answer_at = math.inf
         self._quorum_at = now
         self._admitted: set[Member] = set()
         self._admitted_before: set[int] = set()
+        """The IDs of the members that have been admitted in this epoch, on any connection."""
         self._outsiders: dict[Member, float] = {}
         """With the time since which each has been one."""
-        self._left = set(memory.left)
-        self._seen_beside: set[Name] = set()
+        self._marks: dict[Mark, set[Name]] = {mark: set() for mark in Mark}
+        self._marks |= {Mark.LEFT: set(memory.left), Mark.EMPTY: set(memory.empty)}
 
     @property
     def memory(self) -> Memory | None:
@@ -90,7 +87,8 @@ class History:
             return None
         # Rounded down to a power of two, so that it seldom has to be saved.
         revision = 1 << self.revision.bit_length() >> 1
-        return Memory(self.cluster_id, self.roster, revision, self._term, frozenset(self._left))
+        left, empty = frozenset(self._marks[Mark.LEFT]), frozenset(self._marks[Mark.EMPTY])
+        return Memory(self.cluster_id, self.roster, revision, self._term, left, empty, self._provisional)
 
     # Events
 
@@ -121,12 +119,16 @@ class History:
         self._follow(side, members, now)
         for other in members:
             if other.passes_reads and other not in side:
-                self._seen_beside.add(self._name(other))
+                self._marks[Mark.BESIDE].add(self._name(other))
 
     # Verdicts
 
     def update(self, endpoints: Collection[Endpoint], now: float) -> None:
+        """Each step uses the results of those before it: the choice, the admitted, and then the outsiders."""
         members = [endpoint.member for endpoint in endpoints if endpoint.member is not None]
+        if self._provisional:
+            # Or a wrong cluster would confirm itself, by the members that were discovered through it.
+            endpoints = [endpoint for endpoint in endpoints if endpoint.url in self._configured]
         if not self._chosen:
             self._choose_first(members, endpoints, now)
         self._admitted = {member for member in members if member in self._admitted and self._stays(member)}
@@ -141,7 +143,8 @@ class History:
         self._outsiders = {
             member: self._outsiders.get(member, now)
             for member in newcomers
-            if member not in self._admitted and self._is_at_odds(member, members)
+            if member not in self._admitted
+            and (self._is_at_odds(member) or any(member.revisions.disputes(m.revisions) for m in members))
         }
         self._find_diverged(members, endpoints, now)
         self._weigh_outsiders(members, endpoints, now)
@@ -149,17 +152,15 @@ class History:
     def verdict(self, member: Member) -> Belonging:
         if self.cluster_id not in (None, member.report.cluster_id):
             return Belonging.FOREIGN
-        if member.id in self.diverged:
-            return Belonging.DIVERGED
         if member in self._admitted:
             return Belonging.UNDECIDED if member.revisions.latest_is_stale else Belonging.OURS
+        if member.id in self.diverged:
+            return Belonging.DIVERGED
         if any(member in side for side, _ in self.refused):
             return Belonging.SPLIT
         if not self.lists(member.id) and member.id in self._admitted_before:
             return Belonging.REMOVED
-        # With no quorum there is nothing to compare. Its member list is all that can speak against it.
-        leaderless = member.liveness.verdict is Health.NO_LEADER
-        return Belonging.OURS if leaderless and not self._is_at_odds(member, ()) else Belonging.UNDECIDED
+        return Belonging.OURS if self._may_answer_alone(member) else Belonging.UNDECIDED
 
     def lists(self, member_id: int) -> bool:
         return self.roster is None or member_id in self.roster.ids
@@ -188,14 +189,35 @@ class History:
         ours, theirs = self.roster, member.report.roster
         if not self._chosen or member.report.cluster_id != self.cluster_id:
             return False
-        if ours is None:
-            return self._name(member) not in self._left
-        return member.id in ours.ids and not (theirs and theirs.splits_from(ours))
+        if self._is_marked(Mark.LEFT, [member]):
+            return False
+        if ours is None or theirs is None:
+            return self.lists(member.id)
+        # An unknown member may have joined unseen, unless ours is a list that was forced from its own.
+        return not theirs.splits_from(ours) and (member.id in ours.ids or not ours.splits_from(theirs))
+
+    def _is_at_odds(self, member: Member) -> bool:
+        """Whether something speaks against it, which only agreement with an admitted member can outweigh."""
+        return (
+            not self._is_listed(member)
+            or member.revisions.went_back
+            or member.id in self.diverged
+            or self._name(member) in self._marks[Mark.BESIDE]
+        )
+
+    def _may_answer_alone(self, member: Member) -> bool:
+        return (
+            member.liveness.verdict is Health.NO_LEADER
+            and self.lists(member.id)
+            and not self._is_at_odds(member)
+            and self._name(member) not in self._marks[Mark.OUTSIDER]
+            and not member.report.revision == EMPTY_REVISION < self.revision
+        )
 
     def _stays(self, member: Member) -> bool:
         if member.behind_balancer and not self._is_listed(member):
             return False
-        same = member.report.cluster_id == self.cluster_id and self.lists(member.id)
+        same = member.report.cluster_id == self.cluster_id and (self.lists(member.id) or member.passes_reads)
         return same and not member.revisions.is_behind
 
     def _may_join(
@@ -219,7 +241,7 @@ class History:
                 and not (may_be_forced and revisions.latest == revisions.first)
             )
 
-        if self._is_at_odds(member, ()):
+        if self._is_at_odds(member):
             return False
         answering = [other for other in self._admitted if self._answers(other, now)]
         if may_be_forced and share_of_voters(answering, endpoints) > 0.5:
@@ -238,7 +260,8 @@ class History:
     def _admit(self, member: Member) -> None:
         self._admitted.add(member)
         self._admitted_before.add(member.id)
-        self._seen_beside.discard(self._name(member))
+        for names in self._marks.values():
+            names.discard(self._name(member))
         self.diverged.pop(member.id, None)
         member.revisions.admitted()
 
@@ -268,25 +291,19 @@ class History:
 
     # Outsiders
 
-    def _is_at_odds(self, member: Member, others: Sequence[Member]) -> bool:
-        return (
-            not self._is_listed(member)
-            or member.revisions.went_back
-            or member.id in self.diverged
-            or self._name(member) in self._seen_beside
-            or any(member.revisions.disputes(other.revisions) for other in others)
-        )
-
     def _find_diverged(self, members: Sequence[Member], endpoints: Collection[Endpoint], now: float) -> None:
         """One has diverged if it is in dispute, and the history lives on in at least as many members."""
         for member, since in self._outsiders.items():
-            witnesses = self._witnesses(members, since)
+            if member.behind_balancer:
+                continue  # Its reads and its ID may be of different members.
+            witnesses = [witness for witness in self._witnesses(members, since) if witness.id != member.id]
             against = [witness for witness in witnesses if member.revisions.disputes(witness.revisions)]
             if not self._is_listed(member) or not (against or member.revisions.is_behind):
                 continue
             rest = {m.id for m in members if self._has_quorum(m, now) and self._is_listed(m)}
-            ours = {witness.id for witness in witnesses} - {member.id}
+            ours = {witness.id for witness in witnesses}
             if len(ours) >= len(rest - ours):
+                against = [it for it in against if member.revisions.disputes(it.revisions, _READS_TO_CONDEMN)]
                 outvoted = (
                     self.roster.has_majority({witness.id for witness in against})
                     if self.roster
@@ -305,12 +322,16 @@ class History:
             listed = all(self._is_listed(member) for member in side)
             if listed and share <= 0.5 and self._witnesses(members, now - self._timing.silence):
                 continue  # It has at most diverged.
-            if old_lives and not (listed and (self.roster or share == 1)):
-                self._seen_beside.update(self._name(member) for member in side)
+            names = {self._name(member) for member in side}
+            self._marks[Mark.OUTSIDER] |= names
+            if old_lives and not (self._has_our_members(side) or (listed and share == 1)):
+                self._marks[Mark.BESIDE] |= names
             claim = self._claim(side, members, share=share, rivals=len(groups) - 1, since=since, now=now)
             if (refusal := refusal_of(claim, self._timing)) is None:
                 self._follow(side, members, now)
                 return
+            if refusal is Refusal.EMPTY:
+                self._marks[Mark.EMPTY] |= names
             # A member that has just joined is on nobody's list for a moment.
             if claim.seconds >= self._timing.start_wait:
                 self.refused.append((side, refusal))
@@ -327,9 +348,12 @@ class History:
     ) -> Claim:
         report = side[0].report
         same_id = report.cluster_id == self.cluster_id
-        names = {self._name(member) for member in side}
         counts = {member.revisions.holds_data for member in side} - {None}
-        old = [member for member in members if member not in self._outsiders and self._is_listed(member)]
+        old = [
+            member
+            for member in members
+            if member not in self._outsiders and self._is_listed(member) and self.lists(member.id)
+        ]
         was_written = self.revision > EMPTY_REVISION or not self._chosen
         only_diverged = share <= 0.5 and same_id and all(member.id in self.diverged for member in side)
         return Claim(
@@ -339,27 +363,32 @@ class History:
             nothing_served=not self._chosen and (same_id or self.cluster_id is None),
             breaks_pin=self._pinned and not same_id,
             is_empty=was_written and (False in counts if counts else None),
-            was_left=bool(names & self._left),
-            was_seen_beside=bool(names & self._seen_beside) or only_diverged,
-            is_blind=same_id and report.roster is None,
-            has_our_members=report.roster is not None and all(self._is_listed(member) for member in side),
+            was_empty=self._is_marked(Mark.EMPTY, side),
+            was_left=self._is_marked(Mark.LEFT, side),
+            was_seen_beside=any(self._name(member) in self._marks[Mark.BESIDE] for member in side)
+            or only_diverged,
+            is_blind=same_id and report.roster is None and not self._has_our_members(side),
+            has_our_members=self._has_our_members(side),
             old_is_provisional=self._provisional,
             old_is_connected=bool(old),
             old_answers=any(self._answers(member, now) for member in old),
             old_quorum_seconds=now - self._quorum_at,
         )
 
+    def _has_our_members(self, side: Sequence[Member]) -> bool:
+        """The lists say so or, where auth hides them, the members have not restarted since they served."""
+        return all(self._is_listed(m) and (m.report.roster or m.revisions.was_admitted) for m in side)
+
     def _follow(self, side: list[Member], members: Sequence[Member], now: float) -> None:
         report = _furthest(side).report
         new_ids = report.roster.ids if report.roster else {member.id for member in side}
-        if self.cluster_id == report.cluster_id:
+        if self.cluster_id == report.cluster_id and not self._has_our_members(side):
             old_ids = self.roster.ids if self.roster else self._admitted_before
-            self._left |= {(report.cluster_id, id_) for id_ in old_ids if id_ not in new_ids}
-        elif self.cluster_id is not None:
-            self._left.add((self.cluster_id, WHOLE_CLUSTER))
-        names = {(report.cluster_id, id_) for id_ in (WHOLE_CLUSTER, *new_ids)}
-        self._left -= names
-        self._seen_beside -= names
+            self._marks[Mark.LEFT] |= {(report.cluster_id, id_) for id_ in old_ids if id_ not in new_ids}
+        elif self.cluster_id not in (None, report.cluster_id):
+            self._marks[Mark.LEFT].add((self.cluster_id or 0, WHOLE_CLUSTER))
+        for names in self._marks.values():
+            names.difference_update((report.cluster_id, id_) for id_ in (WHOLE_CLUSTER, *new_ids))
 
         revision = min(member.revisions.latest for member in side)
         if self.cluster_id is not None:
@@ -377,6 +406,14 @@ class History:
     def _name(self, member: Member) -> Name:
         cluster_id = member.report.cluster_id
         return cluster_id, member.id if cluster_id == self.cluster_id else WHOLE_CLUSTER
+
+    def _is_marked(self, mark: Mark, side: Sequence[Member]) -> bool:
+        """Whether any of them is, or any member on their lists."""
+        names = {self._name(member) for member in side}
+        names.update(
+            (m.report.cluster_id, id_) for m in side if m.report.roster for id_ in m.report.roster.ids
+        )
+        return not names.isdisjoint(self._marks[mark])
 
     def _answers(self, member: Member, now: float) -> bool:
         return member.liveness.waited(Probe.STATUS, now) < self._timing.silence

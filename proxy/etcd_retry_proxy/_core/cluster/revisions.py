@@ -2,6 +2,7 @@
 
 A linearizable read never returns a lower revision than one seen before it was sent. A read that does is
 *stale*. etcd before 3.6.9 can give a single stale read, so it takes two to make a dispute.
+On a new connection one is enough to need a witness, because new writes soon hide a restore.
 """
 
 import math
@@ -40,11 +41,11 @@ class Revisions:
         """When its first read passed."""
         self.highest = 0
         """In a read or in a reply to a call."""
-        self.latest_is_stale = False
+        self.latest_is_stale = self.was_admitted = False
         self.went_back = False
         """It has shown less than the served history had. Unlike a stale read, this does not lapse."""
         self.holds_data: bool | None = None
-        """Whether it held keys other than receipts when it was first asked. A restore never begins empty."""
+        """Whether it held keys other than receipts when it was asked."""
 
     # Events
 
@@ -73,12 +74,12 @@ class Revisions:
         self.holds_data = holds_data
 
     def admitted(self) -> None:
-        self.went_back, self._index_to_reach = False, 0
+        self.was_admitted, self.went_back, self._index_to_reach = True, False, 0
 
     def history_changed(self, *, is_new_history: bool) -> None:
         self._stale.clear()
         self.highest, self.term, self._index_to_reach = self.latest, 0, 0
-        self.latest_is_stale, self.went_back = False, not is_new_history
+        self.latest_is_stale, self.was_admitted, self.went_back = False, False, not is_new_history
 
     # Verdicts
 

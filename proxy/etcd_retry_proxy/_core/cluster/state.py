@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 
 from etcd_retry_proxy._core.cluster.endpoint import Endpoint
-from etcd_retry_proxy._core.cluster.history import Belonging, History, Memory
+from etcd_retry_proxy._core.cluster.history import Belonging, History
 from etcd_retry_proxy._core.cluster.history import Epoch as Epoch
 from etcd_retry_proxy._core.cluster.latency import Latency, Lists
 from etcd_retry_proxy._core.cluster.leadership import Leadership
 from etcd_retry_proxy._core.cluster.liveness import Health, Liveness, Probe
 from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.memory import Memory
 from etcd_retry_proxy._core.cluster.past_writes import PastWrites
 from etcd_retry_proxy._core.cluster.precedence import USABLE, Verdicts, standing_after, state_of
 from etcd_retry_proxy._core.cluster.quorum import count_voters
@@ -36,7 +37,7 @@ class Cluster:
         self.timing = timing
         self.endpoints: dict[str, Endpoint] = {}
         """In order of preference."""
-        self.history = History(timing, now, pinned=pinned, memory=memory)
+        self.history = History(urls, timing, now, pinned=pinned, memory=memory)
         self.lists = Lists()
         self._leadership = Leadership(timing, now)
         self._versions: dict[int, Version] = {}
@@ -157,7 +158,7 @@ class Cluster:
             latency.status_answered_in_stall(min(liveness.waited(Probe.READ, now), with_leader), now)
         if report.applied_index is not None:
             member.raft_lag = max(index - report.applied_index, 0)
-            if liveness.status_sent_at >= member.revisions.first_at:
+            if liveness.status_sent_at >= member.revisions.first_at and not member.behind_balancer:
                 member.revisions.applied(report.applied_index)
         self._overtake_others(member, Probe.STATUS, took=now - liveness.status_sent_at, usual=0, now=now)
 

@@ -16,6 +16,7 @@ class Refusal(Enum):
     TIE = auto()
     PINNED = auto()
     EMPTY = auto()
+    WAS_EMPTY = auto()
     LEFT = auto()
     BLIND = auto()
     SEEN_BESIDE = auto()
@@ -38,6 +39,7 @@ class Claim:
     breaks_pin: bool
     is_empty: bool | None
     """It holds nothing but receipts, though the served history was written to. None until it is asked."""
+    was_empty: bool
     was_left: bool
     was_seen_beside: bool
     """It had a quorum while the served history had one, so it is no restore of it."""
@@ -74,6 +76,7 @@ _GUARDS: Final[tuple[tuple[Refusal, Callable[[Claim, Timing], bool]], ...]] = (
     (Refusal.TIE, lambda claim, _: claim.nothing_served),
     (Refusal.PINNED, lambda claim, _: claim.breaks_pin),
     (Refusal.EMPTY, lambda claim, _: bool(claim.is_empty)),
+    (Refusal.WAS_EMPTY, lambda claim, _: claim.was_empty),
     (Refusal.LEFT, lambda claim, _: claim.was_left),
     # When every voter has it, no other side can be left over.
     (Refusal.BLIND, lambda claim, _: claim.is_blind and claim.share < 1),
