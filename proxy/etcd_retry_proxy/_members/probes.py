@@ -37,13 +37,13 @@ class Probes:
         self._login = Login(members, self._send)
 
     async def report(self) -> tuple[Report, float]:
-        """Also returns how long the Status call took.
+        """Also returns how long the slower of its two calls took: a pause may strike either.
 
         The member's own list comes first, because etcd panics in Status once it has applied its own removal
         (`IsLocalMemberLearner`, server/etcdserver/api/membership/cluster.go).
         """
-        roster, now = await self._roster(), self._members.loop.time
-        sent_at = now()
+        now = self._members.loop.time
+        began_at, roster, listed_at = now(), await self._roster(), now()
         try:
             report = _report(await self._login.call(methods.STATUS, b""))
         except RpcError as error:
@@ -52,7 +52,7 @@ class Probes:
             header = await self.header()
             self._members.emit(_BLIND)
             report = Report(header.cluster_id, header.member_id, None, header.raft_term, header.revision)
-        return replace(report, roster=roster), now() - sent_at
+        return replace(report, roster=roster), max(listed_at - began_at, now() - listed_at)
 
     async def quorum_read(self) -> pb.Header:
         try:
