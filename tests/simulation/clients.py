@@ -137,7 +137,10 @@ class Client:
         return await self.ask("KV/Put", pb.PutRequest(key=self.play.rng.choice(KEYS)), token)
 
     async def read(self, token=auth.ROOT_TOKEN, *, serializable=False):
-        request = pb.RangeRequest(key=b"/a", range_end=b"/c", serializable=serializable)
+        # A read of one key may be hedged, and a list may not.
+        request = pb.RangeRequest(
+            key=b"/a", range_end=self.play.rng.choice([b"", b"/c"]), serializable=serializable
+        )
         return await self.ask("KV/Range", request, token)
 
     async def _finish(self):
@@ -199,15 +202,15 @@ async def watch(play, *words, user="root", via=1):
 
 
 @step
-async def traffic(play, seconds, *words):
-    """For that long, every proxy gets both kinds of reads and, unless it is `read-only`, writes."""
+async def traffic(play, seconds, *words, count=16):
+    """Each proxy gets about `count` calls in that time: both kinds of reads and, unless `read-only`, puts."""
     (read_only,), rng = switches(words, "read-only"), play.rng
     until = play.loop.now + seconds
     while play.loop.now < until:
         for client in play.clients.values():
             kind = rng.randrange(3 - read_only)
             await play.meanwhile(client.put() if kind == 2 else client.read(serializable=kind == 1))
-        await asyncio.sleep(min(rng.uniform(0, seconds / 8), until - play.loop.now))
+        await asyncio.sleep(min(rng.uniform(0, 2 * seconds / count), until - play.loop.now))
 
 
 @step

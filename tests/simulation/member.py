@@ -19,6 +19,8 @@ class Member:
     version = "3.6.17"
     path_bytes = math.inf
     """The largest message that gets through between it and the proxy."""
+    distance = 0
+    """The seconds that a message takes either way, beyond the network's own."""
     dead = frozen = isolated = overloaded = slow_disk = False
     lagging = False
     """It follows the leader, and applies nothing."""

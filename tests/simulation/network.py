@@ -58,12 +58,6 @@ class Network:
         member.leader = None
         member.expired |= member.auth.tokens
 
-    def travel(self, to, action, *arguments, after=0):
-        """Returns the time of arrival at the process `to`, which is later than `after`."""
-        at = max(self.loop.now + self.latency * (1 + self.rng.random()), after + 1e-9)
-        self.loop.call_at(at, action, *arguments, context=to)
-        return at
-
 
 class Call:
     is_direct = False
@@ -116,10 +110,10 @@ class Call:
             link.interrupt(self.trap)
         elif member.frozen:
             member.etcd.when(
-                lambda: not member.frozen, lambda: link.network.travel(link.process, self._return, result)
+                lambda: not member.frozen, lambda: link.travel(link.process, self._return, result)
             )
         else:
-            link.network.travel(link.process, self._return, result)
+            link.travel(link.process, self._return, result)
 
     def _return(self, result):
         if self.link.brings(result):
@@ -155,9 +149,7 @@ class Stream(Call):
 
     def send(self, request):
         if not self.ended and self.link.passes(request):
-            self._last_out = self.link.network.travel(
-                self._loop.outside, self._arrive, request, after=self._last_out
-            )
+            self._last_out = self.link.travel(self._loop.outside, self._arrive, request, after=self._last_out)
 
     def half_close(self):
         """No member waits for it."""
@@ -183,7 +175,7 @@ class Stream(Call):
     def reply(self, result):
         # At a thaw, a new reply must not overtake those that have waited.
         def leave():
-            self._last_in = self.link.network.travel(
+            self._last_in = self.link.travel(
                 self.link.process, self._return, self._outbox.popleft(), after=self._last_in
             )
 
@@ -234,6 +226,14 @@ class Link:
         self.go_away()
         for call in self.calls:
             call.end(error or RpcError(_BROKEN))
+
+    def travel(self, to, action, *arguments, after=0):
+        """Returns the time of arrival at the process `to`, which is later than `after`."""
+        network = self.network
+        seconds = network.latency * (1 + network.rng.random()) + self.member.distance
+        at = max(network.loop.now + seconds, after + 1e-9)
+        network.loop.call_at(at, action, *arguments, context=to)
+        return at
 
     def passes(self, message):
         """TCP sends a lost packet again and again, and nothing behind it gets through."""
@@ -295,7 +295,7 @@ class Link:
         if network.traps and call.method in _WRITES:
             self._spring(call, network.traps.pop(0))
         else:
-            network.travel(network.loop.outside, call.arrive)
+            self.travel(network.loop.outside, call.arrive)
 
     def forget(self, call):
         if call in self.calls:
@@ -309,7 +309,7 @@ class Link:
         call.trap = trap
         self.network.quiet_at = max(self.network.quiet_at, etcd.loop.time() + trap.delay)
         if trap.lose_reply:
-            self.network.travel(etcd.loop.outside, call.arrive)
+            self.travel(etcd.loop.outside, call.arrive)
             return
         if trap.cut or trap.drop_request:
             self.interrupt(trap)

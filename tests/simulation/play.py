@@ -136,6 +136,18 @@ async def pause_proxy(play, seconds, *, via=1):
 
 
 @step
+async def starve_proxy(play, seconds, *, via=1):
+    """It stops for 400 ms and runs for 30 ms, over and over."""
+
+    async def starve(sidecar, until):
+        while play.loop.now < until:
+            await sidecar.pause(0.4)
+            await asyncio.sleep(0.03)
+
+    await play.meanwhile(starve(play.client(via).sidecar, play.loop.now + seconds))
+
+
+@step
 async def restart_proxy(play, *, via=1):
     client = play.client(via)
     await client.sidecar.stop()
@@ -147,6 +159,12 @@ async def restart_proxy(play, *, via=1):
 async def slow_name(play, name, seconds):
     """From now on, it takes that long to look the machine up."""
     play.network.look_up_seconds[play.member(name).machine] = seconds
+
+
+@step
+async def distance(play, name, seconds):
+    """From now on, a round trip to the member takes that much longer."""
+    play.member(name).distance = seconds / 2
 
 
 def _add_fault(fault):

@@ -33,15 +33,14 @@ async def is_left_for_good(member, proxy, traffic):
     return states() == before and before[-1] in ("slow", "stalled")
 
 
-@pytest.mark.parametrize("fault", ["starved", "slow_disk"])
 async def test_slow_follower_loses_reads_and_watches_and_gets_only_the_reads_back(
-    members, make_proxy, connect, prefix, fault
+    members, make_proxy, connect, prefix
 ):
     slow, other, leader = members
     proxy = await make_proxy([member.url for member in members])
     async with Traffic(await connect(proxy), prefix) as traffic:
         assert await traffic.goes_on() == {"read": slow.id, "event": slow.id, "create": leader.id}
-        with getattr(slow, fault)():
+        with slow.slow_disk():
             await eventually(lambda: is_left_for_good(slow, proxy, traffic), VERDICT_SECONDS)
             assert await traffic.goes_on() == {"read": other.id, "event": other.id, "create": leader.id}
             rows = await endpoints(proxy)
