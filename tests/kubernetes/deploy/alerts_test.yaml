@@ -16,6 +16,7 @@ tests:
           - exp_labels: { severity: critical, job: retry-proxy, instance: "down:23791" }
             exp_annotations:
               summary: down:23791 does not answer; its kube-apiserver may have no etcd.
+              runbook_url: docs/runbook.md#the-proxy-is-down-or-restarts
 
   - interval: 1m
     input_series:
@@ -29,6 +30,7 @@ tests:
           - exp_labels: { severity: warning, job: retry-proxy, instance: looping }
             exp_annotations:
               summary: looping restarted 3 times in 30 minutes.
+              runbook_url: docs/runbook.md#the-proxy-is-down-or-restarts
       - { eval_time: 40m, alertname: RetryProxyRestarting, exp_alerts: [] }
 
   - interval: 1m
@@ -48,6 +50,7 @@ tests:
           - exp_labels: { severity: warning, host: 192.0.2.1 }
             exp_annotations:
               summary: kube-apiserver on 192.0.2.1 has no proxy; an upgrade may have dropped the patches.
+              runbook_url: docs/runbook.md#a-node-has-no-proxy
 
   - interval: 1m
     input_series:
@@ -60,6 +63,7 @@ tests:
           - exp_labels: { severity: critical, instance: cut-off }
             exp_annotations:
               summary: cut-off is not ready; `etcd-retry-proxy status` says why.
+              runbook_url: docs/runbook.md#look-first
 
   - interval: 1m
     input_series:
@@ -73,6 +77,7 @@ tests:
           - exp_labels: { severity: warning, instance: one }
             exp_annotations:
               summary: one can use only one etcd member, so it has nowhere to fail over to.
+              runbook_url: docs/runbook.md#a-member-is-missing-or-avoided
 
   - interval: 1m
     input_series:
@@ -87,6 +92,7 @@ tests:
           - exp_labels: { severity: warning, job: retry-proxy, instance: unsure }
             exp_annotations:
               summary: unsure told callers that it cannot know whether their writes applied.
+              runbook_url: docs/runbook.md#writes-have-an-unknown-outcome
       - { eval_time: 20m, alertname: RetryProxyUnknownWrites, exp_alerts: [] }
 
   - interval: 1m
@@ -100,6 +106,7 @@ tests:
           - exp_labels: { severity: warning, job: retry-proxy, instance: full, reason: calls }
             exp_annotations:
               summary: full refused calls that it had no room to hold (calls).
+              runbook_url: docs/runbook.md#the-proxy-refuses-calls
 
   # The clock starts at 0, so these expire in 20 and 22 days.
   - interval: 1m
@@ -113,6 +120,7 @@ tests:
           - exp_labels: { severity: warning, instance: a, role: cert }
             exp_annotations:
               summary: The cert certificate that a has loaded has under 21 days left.
+              runbook_url: docs/runbook.md#a-certificate-is-rejected-or-expires
 
   - interval: 1m
     input_series:
@@ -126,6 +134,7 @@ tests:
           - exp_labels: { severity: critical, instance: a, endpoint: m0, state: diverged }
             exp_annotations:
               summary: m0 has other data than the rest of etcd, and a has left it. Replace the member.
+              runbook_url: docs/runbook.md#a-member-has-diverged
 
   - interval: 1m
     input_series:
@@ -140,6 +149,7 @@ tests:
           - exp_labels: { severity: warning, instance: a, endpoint: sick }
             exp_annotations:
               summary: a has avoided sick for 15 minutes; `etcd-retry-proxy status` says why.
+              runbook_url: docs/runbook.md#a-member-is-missing-or-avoided
 
   - interval: 1m
     input_series:
@@ -152,6 +162,7 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations:
               summary: etcd's leader slows every write of a. Move it with `etcdctl move-leader`; `etcd-retry-proxy status` gives the whole command.
+              runbook_url: docs/runbook.md#the-leader-is-slow
 
   - interval: 1m
     input_series:
@@ -165,6 +176,7 @@ tests:
           - exp_labels: { severity: critical, instance: a, alarm: NOSPACE }
             exp_annotations:
               summary: The etcd behind a has the alarm NOSPACE, and refuses writes.
+              runbook_url: docs/runbook.md#etcd-has-an-alarm
 
   - interval: 1m
     input_series:
@@ -177,6 +189,7 @@ tests:
           - exp_labels: { severity: warning, instance: a, endpoint: full }
             exp_annotations:
               summary: full has used 85% of its quota; at 100% etcd refuses writes.
+              runbook_url: docs/runbook.md#the-database-is-full
 
   - interval: 1m
     input_series:
@@ -189,6 +202,7 @@ tests:
           - exp_labels: { severity: critical, instance: a }
             exp_annotations:
               summary: a keeps refusing calls, because more come than it can serve.
+              runbook_url: docs/runbook.md#the-proxy-refuses-calls
 
   - interval: 1m
     input_series:
@@ -201,3 +215,43 @@ tests:
           - exp_labels: { severity: warning, instance: a, role: cert }
             exp_annotations:
               summary: a keeps its old cert, because the new file does not work. A restart would load the new one.
+              runbook_url: docs/runbook.md#a-certificate-is-rejected-or-expires
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_quorum_lost{instance="bad"}', values: 1x12 }
+      - { series: 'etcd_retry_proxy_quorum_lost{instance="blip"}', values: 0x11 1 }
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: RetryProxyQuorumLost
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: bad }
+            exp_annotations:
+              summary: The etcd behind bad has lost its quorum, and takes no writes.
+              runbook_url: docs/runbook.md#quorum-is-lost
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_quorum_at_risk{instance="bad"}', values: 1x12 }
+      - { series: 'etcd_retry_proxy_quorum_at_risk{instance="blip"}', values: 0x6 1x5 }
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: RetryProxyQuorumAtRisk
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: bad }
+            exp_annotations:
+              summary: One more failed member would cost the etcd behind bad its quorum.
+              runbook_url: docs/runbook.md#a-member-is-missing-or-avoided
+
+  - interval: 1m
+    input_series:
+      - { series: 'etcd_retry_proxy_receipts_off{instance="bad"}', values: 1x12 }
+      - { series: 'etcd_retry_proxy_receipts_off{instance="blip"}', values: 0x10 1 1 }
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: RetryProxyReceiptsOff
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: bad }
+            exp_annotations:
+              summary: bad sends writes without a receipt despite --exactly-once; `etcd-retry-proxy status` says why.
+              runbook_url: docs/runbook.md#exactly-once-is-not-in-effect

@@ -153,6 +153,15 @@ async def test_the_alerts_pass_their_unit_tests_and_each_is_in_the_manual():
     assert set(re.findall(r"^\| `(RetryProxy\w+)`", MANUAL.read_text(), re.MULTILINE)) == alerts().keys()
 
 
+def test_each_alert_links_to_a_section_of_the_runbook_as_the_manual_does():
+    headings = re.findall(r"^## (.+)", (REPOSITORY / "docs/runbook.md").read_text(), re.MULTILINE)
+    sections = {f"docs/runbook.md#{heading.lower().replace(' ', '-')}" for heading in headings}
+    links = dict(re.findall(r"^\| `(RetryProxy\w+)`.*\]\((.+)\) \|$", MANUAL.read_text(), re.MULTILINE))
+    for rule in load("alerts.yaml")["groups"][0]["rules"]:
+        assert rule["annotations"]["runbook_url"] == f"docs/{links[rule['alert']]}"
+        assert rule["annotations"]["runbook_url"] in sections
+
+
 async def test_the_scrape_config_is_valid_and_stays_out_of_etcds_own_alerts():
     await run(toolchain.path("promtool"), "check", "config", MONITORING / "scrape.yaml")
 
