@@ -106,6 +106,10 @@ class Link(Protocol):
         Calls wait while `vet` judges the new connection. Unless it passes, the link is lost.
         """
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no call or stream is open on it."""
+
     async def connect(self, timeout: float) -> None:
         """Raises `RpcError`, whose message names the cause in an operator's words."""
 

@@ -31,6 +31,7 @@ from etcd_retry_proxy._core.retry import membership, methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.methods import METHODS, Method, Shape
 from etcd_retry_proxy._core.rpc import Caller, Failure, Metadata
 from etcd_retry_proxy._members.discovery import Discovery
+from etcd_retry_proxy._members.handover import LeaderMover
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._members.saved_members import SavedMembers
 from etcd_retry_proxy._members.slots import SlotKeeper
@@ -52,6 +53,7 @@ class Proxy:
         members = self.members = Members(settings, cluster, emit)
         context = self._context = Context(settings, members, emit, rng)
         self.meter = context.meter
+        self.mover = LeaderMover(members)
         self._discovery = Discovery(members, dial, saved)
         self._slots = SlotKeeper(members, self._own_call, rng) if settings.exactly_once else None
         self._streams = Streams(context)
@@ -66,6 +68,7 @@ class Proxy:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._discovery.run())
+                group.create_task(self.mover.run())
                 if self._slots is not None:
                     group.create_task(self._slots.run())
         finally:

@@ -28,6 +28,7 @@ def judge(settings: Settings, visits: Sequence[Visit], data_prefix: str | None) 
     yield from _cluster(settings, reached)
     yield from _rights(settings, reached, data_prefix)
     yield from _receipts(settings, reached)
+    yield from _moves(reached)
 
 
 def _endpoint(visit: Visit, members: Sequence[pb.Member]) -> Iterator[Finding]:
@@ -123,6 +124,16 @@ def _rights(settings: Settings, visits: Sequence[Visit], data_prefix: str | None
             f"etcd's auth does not let kube-apiserver read {data_prefix}; "
             "give a --cert whose common name is a user with readwrite on that prefix"
         )
+
+
+def _moves(visits: Sequence[Visit]) -> Iterator[Finding]:
+    answers = {visit.may_move_leader for visit in visits}
+    if False in answers:
+        yield problem(
+            "the proxy may not move the lead; --move-leader needs a --user or --cert with the root role"
+        )
+    elif True in answers:
+        yield ok("the proxy may move the lead")
 
 
 def _receipts(settings: Settings, visits: Sequence[Visit]) -> Iterator[Finding]:

@@ -35,6 +35,7 @@ class Visit:
     read_error: str = ""
     may_read_data: bool = True
     """Whether a caller that has no token may."""
+    may_move_leader: bool | None = None
     may_write_receipts: bool | None = None
     prefix_holds_other_keys: bool = False
 
@@ -92,8 +93,26 @@ class Visitor:
             visit.may_read_data = await self._if_allowed(methods.RANGE, read, (HAS_LEADER,)) is not None
             if self._settings.exactly_once:
                 await self._try_receipts()
+            if self._settings.move_leader:
+                await self._try_moving()
         except RpcError as error:
             visit.read_error = self._explain(error)
+
+    async def _try_moving(self) -> None:
+        """etcd checks the right first. Then a leader that is its own heir does nothing, and others refuse."""
+        visit = self._visit
+        if visit.status is None:
+            visit.may_move_leader = False
+            return
+        request = pb.MemberRequest(id=visit.status.header.member_id)
+        try:
+            visit.may_move_leader = (
+                await self._if_allowed(methods.MOVE_LEADER, request, self._token) is not None
+            )
+        except RpcError as error:
+            if error.failure.message != outcomes.NOT_LEADER:
+                raise
+            visit.may_move_leader = True
 
     async def _try_receipts(self) -> None:
         prefix = self._settings.receipt_prefix.encode()

@@ -8,7 +8,18 @@ import click
 
 from etcd_retry_proxy._version import VERSION
 
-_COMMANDS = ("serve", "check", "status", "top", "accept", "kubeadm-patches", "demo", "drill")
+_COMMANDS = (
+    "serve",
+    "check",
+    "status",
+    "top",
+    "accept",
+    "drain",
+    "undrain",
+    "kubeadm-patches",
+    "demo",
+    "drill",
+)
 _OBJECTS_OF_A_START = 100_000
 
 

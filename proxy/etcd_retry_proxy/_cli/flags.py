@@ -70,6 +70,9 @@ FLAGS: Final = (
     _flag("receipt-prefix", "Where the receipts go.", metavar="PREFIX"),
     _flag("discover", "Also use the client URLs in etcd's member list.", is_flag=True),
     _flag("state-dir", "A folder in which --discover remembers the members.", type=PATH),
+    _flag(
+        "move-leader", "Ask a leader that is stalled or slow to hand over to a healthy member.", is_flag=True
+    ),
     _flag("cluster-id", "Serve only this cluster, not the one that most endpoints report.", metavar="HEX"),
     _flag("cacert", "The CA bundle that verifies etcd.", type=PATH),
     _flag("cert", "The client certificate to show etcd.", type=PATH),

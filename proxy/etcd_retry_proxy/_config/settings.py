@@ -41,6 +41,7 @@ class Settings:
     discover: bool = False
     state_dir: Path | None = None
     cluster_id: int | None = None
+    move_leader: bool = False
 
     cacert: Path | None = None
     cert: Path | None = None

@@ -26,6 +26,14 @@ class Commands:
         with _as_control_error():
             return operating.accept(self._proxy.members, endpoint)
 
+    async def drain(self, endpoint: str, seconds: float) -> str:
+        with _as_control_error():
+            return await operating.drain(self._proxy.members, self._proxy.mover, endpoint, seconds)
+
+    async def undrain(self, endpoint: str) -> str:
+        with _as_control_error():
+            return await operating.undrain(self._proxy.members, endpoint)
+
 
 @contextlib.contextmanager
 def _as_control_error() -> Iterator[None]:

@@ -26,7 +26,7 @@ WAIT_BY_DESIGN: Final = frozenset(
 )
 """These wait their turn, so the time that they take is no sign of trouble."""
 
-_IN_USE: Final = ("serving", "slow")
+_IN_USE: Final = ("serving", "slow", "drained")
 _NO_FAULT: Final = ("serving", "probing", "learner", "drained")
 
 

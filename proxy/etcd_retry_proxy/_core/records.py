@@ -150,6 +150,16 @@ class ClusterSummary:
     def quorum(self) -> Quorum | None:
         return self.voters.quorum if self.voters else None
 
+    leader_is_stalled: bool = False
+    """It keeps the lead and renews no lease."""
+
+
+@dataclass(frozen=True, slots=True)
+class LeaderMoved:
+    reason: str
+    old_endpoint: str
+    new_endpoint: str
+
 
 @dataclass(frozen=True, slots=True)
 class Restored:
@@ -190,6 +200,7 @@ Record = (
     | ReceiptSkipped
     | StreamResumed
     | ClusterSummary
+    | LeaderMoved
     | Restored
     | CertificateLoaded
     | CertificateRejected

@@ -97,6 +97,12 @@ class Timing:
     stay: float = 30
     """How long such a watch stays on an ejected member."""
 
+    # Planned work
+    first_move_wait: float = 2
+    """The shortest time from one change of leader to a request for the next."""
+    command_wait: float = 20
+    """How long `drain` and `undrain` wait for their member."""
+
     # Receipt slots
     slot_lease: int = 60
     slot_renewal: float = 5

@@ -94,6 +94,10 @@ class Members:
         """No Status may go to it before this time: etcd panics in one once it has applied its own removal."""
         return self._removed_at.get(member_id, NEVER) + self.cluster.timing.removal
 
+    def drain(self, member_id: int, seconds: float) -> None:
+        self.cluster.drain(member_id, self._now() + seconds)
+        self.refresh()
+
     def accept(self, member: Member) -> None:
         self.cluster.history.accept(member, self.cluster.view.members, self._now())
         self.probe_now()

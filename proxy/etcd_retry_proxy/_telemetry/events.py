@@ -70,6 +70,13 @@ class EventLog:
                 self._limited(DEBUG, "write sent without a receipt", reason=str(record.reason))
             case r.ClusterSummary():
                 self._summary_changed(record)
+            case r.LeaderMoved():
+                log.info(
+                    "moved the lead",
+                    reason=str(record.reason),
+                    old=record.old_endpoint,
+                    new=record.new_endpoint,
+                )
             case r.Restored():
                 log.warning(
                     "etcd's history was replaced, as by a restore; cancelling watches",

@@ -7,14 +7,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.cluster.precedence import USABLE
 from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Levels, MemberLevels, Quorum
 from etcd_retry_proxy._telemetry.call_counts import PREFIX
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.snapshot import Certificate, Snapshot, quota_used_ratio
 from etcd_retry_proxy._version import VERSION
 
-# A slow member is avoided, but it takes calls whenever no better one can.
-_USABLE: Final = (State.SERVING, State.SLOW)
 _CALLS: Final = ("reads", "writes", "watches")
 _ALARMS: Final = ("NOSPACE", "CORRUPT")
 
@@ -64,13 +63,18 @@ def _certificates(certificates: dict[str, Certificate]) -> Iterator[Metric]:
 
 
 def _proxy(levels: Levels, summary: ClusterSummary, tasks: int) -> Iterator[Metric]:
-    usable = {endpoint.member_id for endpoint in summary.endpoints if endpoint.state in _USABLE}
+    usable = {endpoint.member_id for endpoint in summary.endpoints if endpoint.state in USABLE}
     for name, text, value in (
         ("ready", "1 while /readyz answers 200.", not levels.not_ready),
         ("usable_members", "Distinct members that are serving, slow ones included.", len(usable)),
         ("leader_is_slow", "1 while the leader slows every write.", summary.leader_is_slow),
         ("quorum_lost", "1 while the members that answer have no quorum.", summary.quorum is Quorum.LOST),
         ("quorum_at_risk", "1 while one more failure would lose it.", summary.quorum is Quorum.AT_RISK),
+        (
+            "leader_is_stalled",
+            "1 while the leader keeps the lead and renews no lease.",
+            summary.leader_is_stalled,
+        ),
         ("advice", "Steps that `status` asks an operator to take.", len(summary.advice)),
         ("shedding", "1 while calls have been refused as overload for some seconds on end.", levels.shedding),
         ("held_calls", "Calls that wait with no attempt open.", levels.held_calls),

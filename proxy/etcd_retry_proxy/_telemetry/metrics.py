@@ -5,6 +5,7 @@ from typing import Final
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
 from etcd_retry_proxy._core import records as r
+from etcd_retry_proxy._core.cluster.handover import Reason
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._telemetry.call_counts import CALL_BUCKETS, PREFIX, CallCounts
 from etcd_retry_proxy._telemetry.gauges import Gauges
@@ -47,6 +48,7 @@ class Metrics:
             "stream_resumes", "Streams continued on a new upstream stream.", "method", "reason"
         )
         self._leader_changes = counter("leader_changes", "Changes of leader that the proxy has seen.")
+        self._moves = counter("leader_moves", "Times that this proxy had the leader hand over.", "reason")
         self._restores = counter("restores", "Times that etcd's history was replaced.")
         self.loop_lag = histogram(
             "event_loop_lag_seconds", "How late the event loop ran a timer.", CALL_BUCKETS
@@ -57,6 +59,8 @@ class Metrics:
         # `increase` misses the first event of a series that is born at 1, and alerts hang on these.
         for limit in ("held_calls", "held_bytes", "overload"):
             self._shed.labels(limit)
+        for reason in Reason:
+            self._moves.labels(reason)
         for method in _WRITES:
             for resolution in r.Resolution:
                 self._unknown.labels(method, resolution)
@@ -96,6 +100,8 @@ class Metrics:
             case r.ClusterSummary() if record.leader_id not in ("", self._leader_id):
                 self._leader_changes.inc(bool(self._leader_id))
                 self._leader_id = record.leader_id
+            case r.LeaderMoved():
+                self._moves.labels(record.reason).inc()
             case r.Restored():
                 self._restores.inc()
             case r.CertificateLoaded():

@@ -30,6 +30,7 @@ def status_page(
         "term": summary.term,
         "voters": summary.voters and asdict(summary.voters) | {"trouble": summary.voters.trouble},
         "leader_is_slow": summary.leader_is_slow,
+        "leader_is_stalled": summary.leader_is_stalled,
         "shedding": levels.shedding,
         "held_calls": levels.held_calls,
         "open_streams": sum(levels.open_streams.values()),

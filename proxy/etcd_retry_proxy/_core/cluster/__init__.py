@@ -16,5 +16,6 @@ verdicts into a member's state. One function *routes* from the states. Read it i
 | `leadership`            | Who leads?                                                           |
 | `quorum`                | How many voters are left?                                            |
 | `view`                  | Which member gets which call?                                        |
+| `handover`              | Should the leader be asked to hand over, and to whom?                |
 | `state`                 | `Cluster` takes the events, and runs the three steps.                |
 """

@@ -3,6 +3,7 @@
 Each text is logged when it first appears, so none holds a figure that keeps changing.
 """
 
+import shlex
 from collections.abc import Iterator
 from typing import Final
 
@@ -57,7 +58,7 @@ def _advice(cluster: Cluster, own_flags: str) -> Iterator[str]:
         yield (
             f"Cluster {side[0].report.cluster_id:x} at {', '.join(member.endpoint for member in side)} holds "
             f"a history that is not served: {why}. If it is the right one, run "
-            f"`etcd-retry-proxy accept {side[0].endpoint}{own_flags}`."
+            f"`etcd-retry-proxy accept {shlex.quote(side[0].endpoint)}{own_flags}`."
         )
     if view.voters and view.voters.quorum is Quorum.LOST:
         yield _FOR_SPLIT_VOTERS if 2 * view.voters.up > view.voters.total else _FOR_MISSING_VOTERS
@@ -66,8 +67,16 @@ def _advice(cluster: Cluster, own_flags: str) -> Iterator[str]:
             yield _for_diverged(member, outvoted=history.diverged[member.id])
         if member.report.cluster_id == view.cluster_id:
             yield from (_FOR_ALARM[alarm] for alarm in member.report.alarms if alarm in _FOR_ALARM)
-    if view.leader_is_slow and view.leader is not None:
-        yield _for_slow_leader(view.leader, view)
+    if leader := view.stalled_leader:
+        yield (
+            f"The leader, {leader.id:x} at {leader.endpoint}, is stalled, as in a defragmentation, and "
+            f"renews no lease. Leases and locks are at risk. {_how_to_move(leader, view)}"
+        )
+    elif view.leader_is_slow and (leader := view.leader):
+        yield (
+            f"The leader, {leader.id:x} at {leader.endpoint}, is slow, and every write waits for it. "
+            f"{_how_to_move(leader, view)}"
+        )
 
 
 def _for_diverged(member: Member, *, outvoted: bool) -> str:
@@ -82,14 +91,12 @@ def _for_diverged(member: Member, *, outvoted: bool) -> str:
     )
 
 
-def _for_slow_leader(leader: Member, view: View) -> str:
-    slow = f"The leader, {leader.id:x} at {leader.endpoint}, is slow, and every write waits for it."
-    heirs = [
-        m for m in view.serving if m.id != leader.id and m.state is State.SERVING and not m.behind_balancer
-    ]
-    if not heirs:
-        return f"{slow} Check its disk and CPU."
+def _how_to_move(leader: Member, view: View) -> str:
+    heirs = [m for m in view.serving if m.id != leader.id and m.state is State.SERVING]
+    if (heir := next((m for m in heirs if not m.behind_balancer), None)) is None:
+        return "Check its disk and CPU."
+    # etcdctl stops if it is given a flag whose variable is set.
     return (
-        f"{slow} Unless the other members' disks are as slow, move the leadership: "
-        f"`etcdctl --endpoints={leader.endpoint} move-leader {heirs[0].id:x}`."
+        "Unless the other members are as sick, move the lead: "
+        f"`ETCDCTL_ENDPOINTS={shlex.quote(leader.endpoint)} etcdctl move-leader {heir.id:x}`."
     )

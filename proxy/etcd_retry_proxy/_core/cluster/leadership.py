@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from etcd_retry_proxy._core.cluster.endpoint import Endpoint
 from etcd_retry_proxy._core.cluster.latency import Lists
 from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.timing import NEVER, Timing
 
 
@@ -51,6 +52,12 @@ class Leadership:
 
     def is_slow(self, now: float) -> bool:
         return now - self._slow_at < self._timing.slow_leader
+
+    def stalled(self, members: Sequence[Member]) -> Member | None:
+        leaders = (m for m in members if m.id == self.leader_id and not m.behind_balancer)
+        return next(
+            (m for m in leaders if m.state is State.STALLED and not m.liveness.calls_link_silent), None
+        )
 
     def has_just_gone(self, now: float) -> bool:
         return now - self._gone_at.get(self.leader_id, NEVER) < self._timing.hurry_after_loss

@@ -13,6 +13,7 @@ class Verdicts(NamedTuple):
     history: Belonging
     liveness: Health
     is_learner: bool
+    is_drained: bool
     is_slow: bool
 
 
@@ -26,12 +27,13 @@ _PRECEDENCE: Final[tuple[tuple[State, Callable[[Verdicts], bool]], ...]] = (
     (State.STALLED, lambda it: it.liveness is Health.STALLED),
     (State.NO_LEADER, lambda it: it.liveness is Health.NO_LEADER),
     (State.PROBING, lambda it: it.liveness is Health.UNPROVEN or it.history is Belonging.UNDECIDED),
+    (State.DRAINED, lambda it: it.is_drained),
     (State.SLOW, lambda it: it.is_slow),
     (State.SERVING, lambda it: True),
 )
 
-USABLE: Final = (State.SERVING, State.SLOW)
-"""It can take any call."""
+USABLE: Final = (State.SERVING, State.SLOW, State.DRAINED)
+"""It can take any call. They are in order of preference."""
 RECOVERING: Final = (State.NO_LEADER, State.PROBING)
 """Every member goes through these in an election. Any other state that is not usable ejects it at once."""
 

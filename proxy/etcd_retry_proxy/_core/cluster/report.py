@@ -21,6 +21,7 @@ class State(StrEnum):
     SLOW = "slow"
     UNREACHABLE = "unreachable"
     REMOVED = "removed"
+    DRAINED = "drained"
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,7 @@ class Cluster:
         self._versions: dict[int, Version] = {}
         self._writable_at = self._usable_at = now
         self._overdue_at = NEVER
+        self._drained_until: dict[int, float] = {}
         for url in urls:
             self.add(url, now)
         self.view = self._route((), now)
@@ -135,6 +136,9 @@ class Cluster:
             endpoint.path_untested = True
             endpoint.unreachable.warn(now)
 
+    def drain(self, member_id: int, until: float) -> None:
+        self._drained_until[member_id] = until
+
     # Probes
 
     def status_sent(self, member: Member, now: float) -> int:
@@ -143,7 +147,7 @@ class Cluster:
         return self.view.applied_index
 
     def status_answered(self, member: Member, report: Report, index: int, *, took: float, now: float) -> None:
-        """`took` is the time of the Status call alone, without the member list before it."""
+        """`took` is the time of the slower of its two calls, the member list and Status."""
         liveness, latency = member.liveness, member.latency
         if report.term > member.report.term and member.state in USABLE:
             self.saw_term(report.term, now)
@@ -286,6 +290,7 @@ class Cluster:
             term=leadership.term,
             leader_id=leadership.leader_id,
             leader=leadership.leader,
+            stalled_leader=leadership.stalled(members) if routes[Route.LEADER] else None,
             leader_is_slow=leadership.is_slow(now),
             quorum_at=leadership.quorum_at,
             quorum_is_lost=now - self._usable_at > timing.election,
@@ -305,7 +310,13 @@ class Cluster:
 
     def _verdicts(self, member: Member, now: float) -> Verdicts:
         history, liveness = self.history.verdict(member), member.liveness.verdict
-        return Verdicts(history, liveness, member.report.is_learner, member.latency.is_slow(now))
+        return Verdicts(
+            history,
+            liveness,
+            member.report.is_learner,
+            self._drained_until.get(member.id, NEVER) > now,
+            member.latency.is_slow(now),
+        )
 
     def _absence(self, endpoint: Endpoint) -> State:
         """The state of an endpoint that has no connection."""
@@ -337,7 +348,7 @@ class Cluster:
         if latency.just_led_slowly(now) and not self.view.leader_is_slow:
             return True
         return member.state is not State.SLOW and (
-            member.state is not State.SERVING
+            member.state not in USABLE
             or member.liveness.longest_wait(now) >= latency.overdue
             or latency.was_just_late(now)
         )

@@ -17,6 +17,7 @@ _DETAILS: Final = {
     State.SPLIT: "it holds another history under the same ID, as after --force-new-cluster or a wipe",
     State.DIVERGED: "its revision differs from the other members'",
     State.SLOW: "it has lately been much slower than another member",
+    State.DRAINED: "an operator has drained it",
     State.REMOVED: "its member is no longer in the member list",
 }
 _DISPUTED: Final = "the endpoints belong to different clusters and none has a majority; set --cluster-id"
@@ -32,6 +33,7 @@ def describe(cluster: Cluster, own_flags: str = "") -> ClusterSummary:
         writable=view.routes[Route.LEADER] is not None,
         endpoints=tuple([_describe_endpoint(view, endpoint) for endpoint in cluster.endpoints.values()]),
         leader_is_slow=view.leader_is_slow,
+        leader_is_stalled=view.stalled_leader is not None,
         voters=view.voters,
         advice=advise(cluster, own_flags),
     )

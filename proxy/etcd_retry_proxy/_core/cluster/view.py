@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.cluster.liveness import Probe
@@ -9,9 +10,22 @@ from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.cluster.precedence import USABLE
 from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.records import Voters
-from etcd_retry_proxy._core.retry.methods import Route as Route
 from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._core.versions import Version
+
+
+class Route(StrEnum):
+    FIRST = "the first healthy voter"
+    SECOND = "a healthy voter other than the first"
+    """Where an overdue read is hedged."""
+    LEADER = "the leader"
+    """Only the leader refuses safely during a handover; a follower's forward can vanish for 7 s."""
+    SURE_LEADER = "the leader, while its lead is confirmed"
+    """For a write that cannot be sent again."""
+    LOCAL = "the leader, or the voter that has applied most if there is no quorum"
+    BACKUP = "the first healthy voter, or the voter that has applied most if there is no quorum"
+    OLDEST = "the healthy member with the lowest version"
+    NOWHERE = "no member"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +43,8 @@ class View:
     leader_id: int
     leader: Member | None
     """The leader, if it serves us itself."""
+    stalled_leader: Member | None
+    """The leader, if it keeps its quorum and its connections but is stalled, as in a defragmentation."""
     leader_is_slow: bool
     quorum_at: float
     """When a read last proved a leader."""
@@ -56,7 +72,7 @@ def choose_routes(
     now: float,
 ) -> dict[Route, Member | None]:
     serving = [member for member in members if member.state in USABLE]
-    ready = sorted((m for m in serving if not m.liveness.awaits_probes), key=lambda m: m.state is State.SLOW)
+    ready = sorted((m for m in serving if not m.liveness.awaits_probes), key=lambda m: USABLE.index(m.state))
     first = next(iter(ready), None)
     if leader is not None:
         writer = leader if leader in ready else None
@@ -75,7 +91,11 @@ def choose_routes(
         Route.SURE_LEADER: writer if is_confirmed else None,
         Route.LOCAL: writer if serving else furthest,
         Route.BACKUP: first if serving else furthest,
-        Route.OLDEST: min(answering, key=lambda m: (m.report.version, m is not leader), default=None),
+        Route.OLDEST: min(
+            answering,
+            key=lambda m: (m.state is State.DRAINED, m.report.version, m is not leader),
+            default=None,
+        ),
         Route.NOWHERE: None,
     }
 
@@ -98,4 +118,9 @@ def _is_worth_a_hedge(member: Member, first: Member, timing: Timing, now: float)
     """
     longest = max(member.latency.longest_read(now), member.liveness.waited(Probe.READ, now))
     is_fresh = now - member.liveness.read_sent_at < first.latency.overdue
-    return member.id != first.id and is_fresh and longest < timing.late_read
+    return (
+        member.id != first.id
+        and member.state is not State.DRAINED
+        and is_fresh
+        and longest < timing.late_read
+    )

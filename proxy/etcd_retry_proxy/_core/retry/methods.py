@@ -7,22 +7,9 @@ from typing import Final
 
 from google.protobuf.message import DecodeError
 
+from etcd_retry_proxy._core.cluster.view import Route as Route
 from etcd_retry_proxy._core.retry import txn
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-
-class Route(StrEnum):
-    LEADER = "the leader"
-    """Only the leader refuses safely during a handover; a follower's forward can vanish for 7 s."""
-    FIRST = "the first healthy voter"
-    LOCAL = "the leader, or any member if there is none"
-    OLDEST = "the healthy member with the lowest version"
-    SURE_LEADER = "the leader, unless it is in doubt"
-    """For a write that cannot be sent again."""
-    SECOND = "a healthy voter other than the first"
-    """Where an overdue read is hedged."""
-    BACKUP = "the first healthy voter, or the voter that has applied most if there is no quorum"
-    NOWHERE = "no member"
 
 
 class Safety(StrEnum):
@@ -174,7 +161,7 @@ _add("Maintenance/HashKV", _HASH)
 SNAPSHOT: Final = _add("Maintenance/Snapshot", _BACKUP, Shape.SERVER_STREAM)
 _add("Maintenance/Alarm", WRITE, unless=_only_asks)
 _add("Maintenance/Downgrade", WRITE, unless=_only_asks)
-_add("Maintenance/MoveLeader", WRITE)
+MOVE_LEADER: Final = _add("Maintenance/MoveLeader", WRITE)
 DEFRAGMENT: Final = _add("Maintenance/Defragment", _OURS)
 AUTHENTICATE: Final = _add("Auth/Authenticate", REPEATABLE)
 for _name in ("AuthStatus", "UserGet", "UserList", "RoleGet", "RoleList"):

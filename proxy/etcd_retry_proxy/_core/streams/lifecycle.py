@@ -86,7 +86,7 @@ def concerns_watches(view: View, before: View, member: Member | None) -> bool:
     return (
         view.routes[Route.FIRST] is not None
         if member is None
-        else member.ejected or member.state is State.SLOW
+        else member.ejected or member.state in (State.SLOW, State.DRAINED)
     )
 
 
@@ -338,7 +338,7 @@ class Lifecycle:
         def is_better(other: Member) -> bool:
             if member.ejected:
                 return other is not member and (other.state in USABLE or other is self._routed)
-            return member.state is State.SLOW and other.state is State.SERVING
+            return member.state in USABLE and other.state in USABLE[: USABLE.index(member.state)]
 
         routed, timing = self._routed, self._timing
         pause = timing.leave_ejected if member.ejected else timing.leave_slow

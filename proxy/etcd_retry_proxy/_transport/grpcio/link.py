@@ -63,6 +63,10 @@ class _Link:
         self._lost = asyncio.Event()
         self._drained = asyncio.Event()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._calls
+
     async def connect(self, timeout: float) -> None:
         try:
             if not self._lost.is_set():

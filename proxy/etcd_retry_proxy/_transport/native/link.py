@@ -76,6 +76,10 @@ class _Link:
     def renew_if(self, vet: Vet) -> None:
         self._vet = vet
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._calls
+
     async def connect(self, timeout: float) -> None:
         try:
             if not self._lost.is_set():

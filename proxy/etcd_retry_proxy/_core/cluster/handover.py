@@ -1,0 +1,94 @@
+"""When to ask the leader to hand over, and to whom.
+
+Only the leader accepts the request, so several proxies need no coordination. Each sees every change of
+leader, whoever caused it, and waits after one: longer each time that the new leader is in trouble too.
+"""
+
+from enum import StrEnum, auto
+from typing import Final, NamedTuple
+
+from etcd_retry_proxy._core.cluster.liveness import Probe
+from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.report import State
+from etcd_retry_proxy._core.cluster.view import View
+from etcd_retry_proxy._core.timing import NEVER, Timing
+
+_QUICKER_RATIO: Final = 4
+
+
+class Reason(StrEnum):
+    DRAINED = auto()
+    STALLED = auto()
+    SLOW = auto()
+
+
+class Move(NamedTuple):
+    leader: Member
+    heir: Member
+    reason: Reason
+
+
+class Handover:
+    def __init__(self, timing: Timing, *, unasked: bool) -> None:
+        """`unasked` allows moves other than those that a drain calls for."""
+        self._timing = timing
+        self._unasked = unasked
+        self._leader_id = 0
+        self._wanted_at = self._wait_until = NEVER
+        self._wait = 0.0
+
+    def next_move(self, view: View, now: float) -> Move | None:
+        """Call it at every change of the view, and often."""
+        timing = self._timing
+        if view.leader_id not in (0, self._leader_id):
+            if self._leader_id:
+                self._back_off(now)
+            self._leader_id = view.leader_id
+        move = wanted_move(view, timing, now)
+        if move is None or not (self._unasked or move.reason is Reason.DRAINED):
+            if now - max(self._wanted_at, self._wait_until) > max(timing.relapse, self._wait):
+                self._wait = 0
+            return None
+        # An operator who drains one member after another is no sign of flapping.
+        if move.reason is not Reason.DRAINED:
+            self._wanted_at = now
+        return move if now >= self._wait_until else None
+
+    def refused(self, now: float) -> None:
+        self._back_off(now)
+
+    def _back_off(self, now: float) -> None:
+        timing, seconds = self._timing, self._timing.first_move_wait
+        if now - self._wanted_at < timing.hurry_after_loss:
+            seconds = self._wait = min(max(2 * self._wait, seconds), timing.longest_penalty)
+        self._wait_until = now + seconds
+
+
+def wanted_move(view: View, timing: Timing, now: float) -> Move | None:
+    leader = view.leader or view.stalled_leader
+    if leader is None:
+        return None
+    heirs = [m for m in view.serving if m.state is State.SERVING and m.id != leader.id]
+    if leader.state is State.DRAINED:
+        reason = Reason.DRAINED
+    elif leader is view.stalled_leader:
+        reason = Reason.STALLED
+    elif view.leader_is_slow:
+        reason = Reason.SLOW
+    else:
+        return None
+    if reason is not Reason.DRAINED:
+        # A slow leader delays every member's quorum reads. Status is local, and waits for each commit to the
+        # member's own disk, so it shows whose disk or CPU is to blame.
+        slowest = _longest_status(leader, timing, now)
+        heirs = [m for m in heirs if _QUICKER_RATIO * _longest_status(m, timing, now) < slowest]
+        if slowest < timing.slow_write:
+            return None
+    # Every proxy names the same heir, or one request would abort another.
+    heir = min((m for m in heirs if not m.behind_balancer), key=lambda m: m.id, default=None)
+    return None if heir is None else Move(leader, heir, reason)
+
+
+def _longest_status(member: Member, timing: Timing, now: float) -> float:
+    answered = member.latency.status_probes.longest(now - timing.latency_window) or 0
+    return max(answered, member.liveness.waited(Probe.STATUS, now))
