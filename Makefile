@@ -16,7 +16,7 @@ PYTEST_COMPILED := $(COMPILED) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-
 BENCHMARKS ?= throughput call_cost top_cost footprint overload cold_start watch_streams watch_recovery reaction \
 	apiserver_faults
 
-.PHONY: check test bench soak fuzz test-matrix test-node dist lint tools demo protos
+.PHONY: check test bench soak fuzz test-matrix test-balancers test-node dist lint tools demo protos
 
 check: lint
 	$(BIN)/pytest -n auto --maxprocesses $(WORKERS) tests/unit tests/simulation $(PYTEST_ARGS)
@@ -32,6 +32,10 @@ test-matrix: build/compiled
 		$(BIN)/python -m tools.toolchain; \
 		$(PYTEST_COMPILED) tests/etcd --ignore tests/etcd/test_install.py $(PYTEST_ARGS); \
 	done
+
+# Needs HAProxy and nginx: apt-get install haproxy nginx-light. pyproject.toml keeps these out of other runs.
+test-balancers: build/compiled
+	$(PYTEST_COMPILED) tests/balancers $(PYTEST_ARGS)
 
 # Needs root and debootstrap. pyproject.toml keeps these tests out of every other run.
 test-node: .venv/.dev
