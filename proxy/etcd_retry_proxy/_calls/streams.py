@@ -193,6 +193,8 @@ class _Stream:
             return
         try:
             for step in event(*details, self._now()):
+                if self._on_end is None:
+                    return  # The client went away on hearing an earlier step.
                 if type(step) is steps.ToClient:
                     self._client.send(step.message)
                     if not self._client.writable and self._upstream is not None:
@@ -204,7 +206,6 @@ class _Stream:
                     self._timer.cancel()
                 self._timer, self._timer_at = self._context.loop.call_at(wake_at, self._timer_fired), wake_at
         except Exception as error:
-            self._close()
             self._end(self._context.report_bug(error, self._method.name))
 
     def _act(self, step: steps.Step) -> None:
@@ -265,6 +266,7 @@ class _Stream:
     def _end(self, failure: Failure | None) -> None:
         on_end, self._on_end = self._on_end, None
         if on_end is not None:
+            self._close()
             if self._timer is not None:
                 self._timer.cancel()
                 self._timer = None
