@@ -96,6 +96,8 @@ class Timing:
     """The pauses before a watch that no other member could resume asks again."""
     stay: float = 30
     """How long such a watch stays on an ejected member."""
+    list_retry: float = 1
+    """The pause before a streamed list looks for another member again."""
 
     # Planned work
     first_move_wait: float = 2

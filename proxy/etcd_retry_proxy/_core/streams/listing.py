@@ -34,10 +34,6 @@ _NOT_OUR_HISTORY: Final = (State.DIVERGED, State.FOREIGN, State.SPLIT)
 # Clients take these for their own deadline, for a revision that they chose, or for an old etcd.
 _MISLEADING: Final = (Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.OUT_OF_RANGE, Code.UNIMPLEMENTED)
 
-_LOOK_AGAIN_SECONDS: Final = 1.0
-_NEWER_MEMBER_SECONDS: Final = 3.0
-"""How long to wait for a member that has RangeStream while older ones serve. It outlasts an election."""
-
 
 @dataclass(frozen=True, slots=True)
 class Read:
@@ -152,7 +148,7 @@ class Listing:
     def __init__(
         self, world: World, request: bytes, caller: Caller, story: records.CallEnded, now: float
     ) -> None:
-        self._world = world
+        self._world, self._timing = world, world.cluster.timing
         self._place = Place(request)
         self._caller = caller
         self._story = story
@@ -188,7 +184,7 @@ class Listing:
         if place.complete:
             return [End(None)]  # Only the status is missing.
         if self._too_old:
-            self.wake_at = max(self._too_old_at, self._silent_since(now)) + _NEWER_MEMBER_SECONDS
+            self.wake_at = max(self._too_old_at, self._silent_since(now)) + self._timing.election
             if now >= self.wake_at:
                 return [End(outcomes.REOPEN)]
         if self._reading:
@@ -212,7 +208,7 @@ class Listing:
                     return [End(result)]
             elif current.ejected and member is not None and member is not current:
                 return self._open(member, header, now)
-            self._not_before = now + _LOOK_AGAIN_SECONDS
+            self._not_before = now + self._timing.list_retry
             return self.wake(now)
         if isinstance(result, Failure) and (place.begun or not _is_refusal(result)):
             return [End(result)]
@@ -292,14 +288,14 @@ class Listing:
         self._epoch = self._world.cluster.view.epoch
         place.fix(self._least_revision)
         if member.ejected:
-            self._not_before = now + _LOOK_AGAIN_SECONDS
+            self._not_before = now + self._timing.list_retry
         return [*steps, Open(place.rest(), needs_leader=not place.serializable), *self.wake(now)]
 
     def _pass_over(self, member: Member, now: float) -> list[Step]:
         if not self._too_old:
             self._too_old_at = now
         if member.id in self._too_old:
-            self._not_before = now + _LOOK_AGAIN_SECONDS
+            self._not_before = now + self._timing.list_retry
         else:
             self._too_old += (member.id,)
         return self.wake(now)
