@@ -4,9 +4,11 @@ The clock is virtual, so these times are the proxy's own waits, with no noise fr
 """
 
 import asyncio
+import itertools
 
 import pytest
 
+from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation import faults
 from tests.simulation.stream_users import Watcher
@@ -139,5 +141,46 @@ async def test_a_watch_stays_when_every_member_is_slow_and_when_it_is_quiet():
         await asyncio.sleep(10)
         assert len(world.carriers) == len(quiet.upstreams) == 1
         await quiet.close()
+
+    await tell(plot, seeds=SEEDS[:2])
+
+
+async def test_a_watch_that_nobody_can_resume_stays_on_a_frozen_member_for_half_a_minute():
+    async def plot(world):
+        quiet = Watcher(world)
+        await quiet.request(create={"key": b"/unwritten"})
+        with faults.being(world.etcd, world.first, "frozen"):
+            await asyncio.sleep(0.3)
+            world.etcd.store.compact()
+            await asyncio.sleep(29)
+            assert len(quiet.upstreams) == 1
+            assert await world.until(lambda: len(quiet.upstreams) == 2, 6)
+        await quiet.close()
+
+    await tell(plot, seeds=SEEDS[:1])
+
+
+async def test_a_crowd_moves_once_and_in_batches_though_its_member_still_seems_alive():
+    async def plot(world):
+        crowd = [Watcher(world) for _ in range(300)]
+        await asyncio.gather(*(watcher.request(create={"key": b"/unwritten"}) for watcher in crowd))
+        with faults.being(world.etcd, world.first, "dead"):
+            for watcher in crowd:
+                watcher.upstreams[0].end(RpcError(Failure(Code.UNAVAILABLE, "the connection broke")))
+            await asyncio.sleep(0.1)
+            assert {len(watcher.upstreams) for watcher in crowd} == {2}
+            second = crowd[0].upstreams[1].member
+            assert second is not world.first
+        await asyncio.sleep(3)
+
+        for link in world.network.links_to(second):
+            link.cut()
+        moved = [0]
+        for _ in range(100):
+            await asyncio.sleep(0)
+            moved.append(sum(len(watcher.upstreams) == 3 for watcher in crowd))
+        assert moved[-1] == len(crowd)
+        assert max(after - before for before, after in itertools.pairwise(moved)) <= 64
+        await asyncio.gather(*(watcher.close() for watcher in crowd))
 
     await tell(plot, seeds=SEEDS[:2])

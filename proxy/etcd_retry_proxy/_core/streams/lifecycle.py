@@ -129,7 +129,7 @@ class Lifecycle:
         """The member that a search found. If it refuses too, that is the answer."""
         self._refusal = outcomes.REOPEN
         """What ends the stream if the search finds nobody."""
-        self._tried_to_leave_at = -math.inf
+        self._tried_to_leave_at, self._stay_until = -math.inf, math.inf
 
         self._tick_seconds = self._timing.progress
         self.wake_at = self._tick_at = now + self._tick_seconds
@@ -320,12 +320,15 @@ class Lifecycle:
         return self._cluster.view.routes[Route.LEADER if self._follows_leader else route]
 
     def _reason_to_leave(self, member: Member, now: float) -> str:
-        if member.state is State.DOWN or member.state in _NOT_OUR_HISTORY:
+        # A long pause closes a member's links, but a stream that is already waiting it out may still go on.
+        has_no_use = self._stay_until == math.inf or self._state.awaits_quorum_read
+        if member.state in _NOT_OUR_HISTORY or (member.state is State.DOWN and has_no_use):
             return member.state
-        ejected_at, routed = member.standing.ejected_at, self._routed
-        if ejected_at is not None:
+        routed = self._routed
+        self._stay_until = min(self._stay_until, now + self._timing.stay) if member.ejected else math.inf
+        if member.ejected:
             # After a long stay the member is not expected back, and an error is better than a silent watch.
-            stay_is_over = now - ejected_at >= self._timing.stay and routed not in (None, member)
+            stay_is_over = now >= self._stay_until and routed not in (None, member)
             return member.state if self._follows_leader or stay_is_over else ""
         if routed is member:
             self._routed_to = member
@@ -381,7 +384,7 @@ class Lifecycle:
             self._state.detach()
         self._member = self._search = None
         self._awaits_read = self._member_blocked = False
-        self._tried_to_leave_at = -math.inf
+        self._tried_to_leave_at, self._stay_until = -math.inf, math.inf
 
     def _move(self, reason: str, now: float) -> None:
         self._detach(reason)
