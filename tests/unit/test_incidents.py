@@ -20,7 +20,10 @@ class Night:
         self.see("a")
 
     def see(self, leader, *, writable=True, leader_is_slow=False, voters=None, **states):
-        endpoints = tuple(r.EndpointSummary(m, State(states.get(m, "serving")), member_id=m) for m in "abc")
+        endpoints = tuple(
+            r.EndpointSummary(m, State(states.get(m, "serving")), member_id=m * (states.get(m) != "down"))
+            for m in "abc"
+        )
         self.tell(r.ClusterSummary("1", leader, 2, writable, endpoints, leader_is_slow, voters=voters))
 
     def tell(self, record):
@@ -75,6 +78,7 @@ def test_a_leaders_death_is_one_incident_with_all_that_it_cost(night):
     assert incident.troubled_at - incident.began_at == 4
     assert incident.effects == incidents.Effects(4.1, absorbed=1, errors=1, retries=1, streams_resumed=1)
     assert [event.detail for event in incident.events if event.kind is Kind.EJECTION] == ["a down"]
+    assert incident.events[-1].detail == "from a to b"
 
 
 def test_a_stall_that_ended_just_before_its_cause_was_found_counts_and_an_older_one_does_not(night):

@@ -106,6 +106,7 @@ def write(story, seconds, *, each, per_second=4, large=False):
 def test_a_leader_far_slower_than_its_own_past_is_named_until_it_recovers(each, per_second):
     story = Story()
     assert not write(story, 3, each=0.005)
+    story.delay([2], [Probe.STATUS], seconds=0.15)
     assert write(story, 5, each=each, per_second=per_second)
     write(story, 120, each=each, per_second=per_second)
     assert "move-leader" in describe(story.cluster).advice[0]
@@ -134,7 +135,7 @@ def test_a_leader_is_not_blamed_for_a_slower_network_or_one_pause():
     write(story, 5, each=0.005)
     assert not write(story, 0.5, each=0.24)
     assert not write(story, 6, each=0.005)
-    story.delay([2], seconds=0.05)
+    story.delay([1, 2, 3], seconds=0.05)
     assert not write(story, 20, each=0.12)
 
 

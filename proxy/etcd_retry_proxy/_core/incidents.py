@@ -104,7 +104,7 @@ class Incidents:
         """Since the last tick."""
         self._recent: deque[tuple[float, Effects]] = deque()
         self._summary: r.ClusterSummary | None = None
-        self._leader_id = ""
+        self._leader_id = self._leader_name = ""
         self._has_served = False
         self._receipts_off = ""
 
@@ -144,7 +144,10 @@ class Incidents:
                 before, self._summary = self._summary, record
                 if before is not None:
                     self._cluster_changed(before, record, now)
-                self._leader_id = record.leader_id or self._leader_id
+                if record.leader_id != self._leader_id and record.leader_id:
+                    self._leader_id, self._leader_name = record.leader_id, f"member {record.leader_id}"
+                # An endpoint that is down no longer says which member it was.
+                self._leader_name = _endpoint_of(record, self._leader_id) or self._leader_name
                 self._has_served |= record.writable
 
     def tick(self, levels: r.Levels, now: float) -> Incident | None:
@@ -203,7 +206,7 @@ class Incidents:
         old_is_well = any(
             e.member_id == old_id and e.state in (*_IN_USE, "drained") for e in summary.endpoints
         )
-        detail = f"from {_name(summary, old_id)} to {_name(summary, summary.leader_id)}"
+        detail = f"from {self._leader_name} to {_name(summary, summary.leader_id)}"
         incident = self._add(Event(Kind.LEAD_MOVED if old_is_well else Kind.ELECTION, detail, old_id), now)
         incident.leaders = incident.leaders[0] if incident.leaders else old_id, summary.leader_id
 
@@ -230,4 +233,8 @@ class Incidents:
 
 
 def _name(summary: r.ClusterSummary, member_id: str) -> str:
-    return next((e.endpoint for e in summary.endpoints if e.member_id == member_id), f"member {member_id}")
+    return _endpoint_of(summary, member_id) or f"member {member_id}"
+
+
+def _endpoint_of(summary: r.ClusterSummary, member_id: str) -> str:
+    return next((e.endpoint for e in summary.endpoints if member_id and e.member_id == member_id), "")

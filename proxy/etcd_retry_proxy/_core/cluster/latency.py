@@ -5,6 +5,7 @@ Real calls decide how long is too long, and an overdue one makes the probes come
 """
 
 import math
+from collections.abc import Iterable
 from typing import Final
 
 from etcd_retry_proxy._core.cluster.past_writes import PastWrites
@@ -93,12 +94,12 @@ class Latency:
         self._late_reads.excuse(start, end)
         self._leading_delays.excuse(start, end)
 
-    def update(self, lists: Lists, *, leads: bool, now: float) -> None:
+    def update(self, lists: Lists, everyone: Iterable["Latency"], *, leads: bool, now: float) -> None:
         """Take in the calls' times since the last update."""
         timing = self._timing
         self.reads.fold(now)
         writes = self.writes.fold(now)
-        if leads and writes and (self._has_slowed(writes) or writes.median >= timing.slow_write):
+        if leads and writes and (self._has_slowed(writes, everyone) or writes.median >= timing.slow_write):
             self._leading_delays.add(now - max(writes.median, timing.slow_write), now)
         self.overdue = min(
             max(_OVERDUE_RATIO * self.longest_read(now), timing.overdue), timing.longest_overdue
@@ -107,10 +108,16 @@ class Latency:
         if (persists or self._penalty.lasts(now)) and self.was_just_late(now):
             self._penalty.impose(now)
 
-    def _has_slowed(self, writes: Batch) -> bool:
-        """Against its own past. A slower network or a busy proxy would delay its Status as well."""
-        status = self.status_probes.longest(writes.at - self._timing.compared) or 0
-        return self.past_writes.add(writes) and writes.median >= _LATE_RATIO * status
+    def _has_slowed(self, writes: Batch, everyone: Iterable["Latency"]) -> bool:
+        """Against its own past. A slower network or a busy proxy would delay every member's Status as well.
+
+        Its own Status is no guide, because that waits for its disk (measured on etcd 3.6).
+        """
+        since = writes.at - self._timing.compared
+        return self.past_writes.add(writes) and any(
+            longest is not None and _LATE_RATIO * longest <= writes.median
+            for longest in (other.status_probes.longest(since) for other in everyone)
+        )
 
     # Verdicts
 

@@ -241,8 +241,9 @@ class Cluster:
     def _observe(self, members: Sequence[Member], now: float) -> None:
         history, leadership = self.history, self._leadership
         history.update(self.endpoints.values(), now)
+        latencies = [member.latency for member in members]
         for member in members:
-            member.latency.update(self.lists, leads=member is self.view.leader, now=now)
+            member.latency.update(self.lists, latencies, leads=member is self.view.leader, now=now)
             if member.report.cluster_id == history.cluster_id and member.report.version:
                 self._versions[member.id] = member.report.version
         self._versions = {id_: version for id_, version in self._versions.items() if history.lists(id_)}
