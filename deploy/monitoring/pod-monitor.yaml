@@ -25,3 +25,9 @@ spec:
         # A target label of this name would push the proxy's own aside, to `exported_endpoint`.
         - regex: endpoint
           action: labeldrop
+        # Replicas differ only by a last letter in their containers' names.
+        - sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name, __meta_kubernetes_pod_container_name]
+          separator: /
+          regex: (.+?)(-[b-z])?
+          targetLabel: proxy_group
+          action: replace

@@ -9,8 +9,18 @@ spec:
   groups:
     - name: retry-proxy
       rules:
+        # Replicas that serve the same kube-apiserver share the label proxy_group.
+        - alert: RetryProxyReplicaDown
+          expr: up{job="retry-proxy"} == 0 and on (proxy_group) up{job="retry-proxy", proxy_group!=""} == 1
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.instance }} does not answer; another replica carries its calls."
+            runbook_url: docs/runbook.md#the-proxy-is-down-or-restarts
+
         - alert: RetryProxyDown
-          expr: up{job="retry-proxy"} == 0
+          expr: up{job="retry-proxy"} == 0 unless on (proxy_group) up{job="retry-proxy", proxy_group!=""} == 1
           for: 1m
           labels:
             severity: critical

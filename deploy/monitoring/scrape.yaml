@@ -16,3 +16,8 @@ scrape_configs:
         target_label: namespace
       - source_labels: [__meta_kubernetes_pod_name]
         target_label: pod
+      # Replicas differ only by a last letter in their containers' names.
+      - source_labels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name, __meta_kubernetes_pod_container_name]
+        separator: /
+        regex: (.+?)(-[b-z])?
+        target_label: proxy_group

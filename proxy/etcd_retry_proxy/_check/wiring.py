@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-from etcd_retry_proxy._check.findings import Finding, problem
+from etcd_retry_proxy._check.findings import Finding, problem, warning
 from etcd_retry_proxy._check.pods import Pod
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import Address, parse_endpoint
@@ -34,6 +34,15 @@ def check_wiring(pod: Pod, proxies: Mapping[str, Settings]) -> Iterator[Finding]
             f"kube-apiserver dials {','.join(pod.etcd_servers)}, where no proxy listens; "
             f"set --etcd-servers={listeners[0]}"
         )
+    elif dialled:
+        for url in dict.fromkeys(pod.etcd_servers):
+            if url not in dialled:
+                yield warning(
+                    f"kube-apiserver also dials {url}, where no proxy listens; calls there bypass it"
+                )
+        for name, settings in proxies.items():
+            if not any(_dials(url, listener) for url in dialled for listener in settings.listen):
+                yield warning(f"kube-apiserver does not dial {name}; add {settings.listen[0]} to its servers")
 
 
 def _dials(url: str, listener: Address) -> bool:

@@ -121,6 +121,12 @@ def _split_tuning(words: tuple[str, ...]) -> tuple[tuple[str, ...], str | None]:
 @click.option(
     "--exactly-once", is_flag=True, help="Settle lost writes with receipts, which are keys in etcd."
 )
+@click.option(
+    "--replicas",
+    type=click.IntRange(1, 4),
+    default=1,
+    help="How many proxies to run for each etcd cluster. With 2, the API outlives the crash of one.",
+)
 @click.option("--cluster-id", metavar="HEX", help="Serve only the etcd cluster that has this ID.")
 @click.option("--mtls", is_flag=True, help="Serve on 127.0.0.1:23790 with mutual TLS, not on a unix socket.")
 @click.option("--cert-file", type=PATH, help="With --mtls, what to serve with. [default: etcd's server.crt]")
@@ -190,6 +196,7 @@ def _patches(
     kubeadm_config: Path | None,
     endpoints: tuple[str, ...],
     exactly_once: bool,
+    replicas: int,
     cluster_id: str | None,
     mtls: bool,
     cert_file: Path | None,
@@ -213,6 +220,7 @@ def _patches(
         )
     options = sidecar.Options(
         image=image,
+        replicas=replicas,
         other_members=tuple(entry for text in endpoints for entry in split_list(text)),
         mtls=mtls,
         serving_pair=(cert_file.absolute(), key_file.absolute()) if cert_file and key_file else None,

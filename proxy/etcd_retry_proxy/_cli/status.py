@@ -1,9 +1,11 @@
 """`etcd-retry-proxy status`."""
 
 import json
+import os
 import shlex
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,10 +13,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from etcd_retry_proxy._cli.control import finds_the_proxy, status_of
-from etcd_retry_proxy._cli.params import OneLineErrors, printable
+from etcd_retry_proxy._check.pods import read_pods
+from etcd_retry_proxy._cli.control import status_of
+from etcd_retry_proxy._cli.flags import parse_flags
+from etcd_retry_proxy._cli.params import PATH, BadSettings, OneLineErrors, printable
 from etcd_retry_proxy._cli.status_history import age, details, headline, when
-from etcd_retry_proxy._core.address import Address
+from etcd_retry_proxy._config.parsing import parse_metrics_address
+from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN
+from etcd_retry_proxy._config.variables import PREFIX
+from etcd_retry_proxy._core.address import Address, split_list
 
 _STATE = ("ENDPOINT", "STATE", "FOR", "SERVES")
 _FIGURES = ("MEMBER", "VERSION", "READ", "WRITE", "ERRORS", "LAG", "QUOTA")
@@ -22,23 +29,73 @@ _WIDE_COLUMNS = 160
 
 
 @click.command("status", cls=OneLineErrors)
-@finds_the_proxy
+@click.option(
+    "--metrics-listen",
+    default=DEFAULT_METRICS_LISTEN,
+    show_default=True,
+    envvar=f"{PREFIX}METRICS_LISTEN",
+    metavar="HOST:PORT",
+    help="The running proxy's --metrics-listen, or those of several, with commas.",
+)
+@click.option("--manifest", type=PATH, help="Ask each proxy in this Pod, workload or strategic patch.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @click.option("--history", is_flag=True, help="Print every incident that the proxy remembers, in full.")
-def command(address: Address, as_json: bool, history: bool) -> None:
+def command(metrics_listen: str, manifest: Path | None, as_json: bool, history: bool) -> None:
     """Print a running proxy's view of etcd.
 
-    Exits with 1 if the proxy cannot be reached or is not ready.
+    Exits with 1 if a proxy cannot be reached or is not ready.
     """
-    status = status_of(address, history=history)
-    if as_json:
-        click.echo(json.dumps(status, indent=2))
-    elif history:
-        _print_history(status)
+    try:
+        entries = _ports_in(manifest) if manifest else split_list(metrics_listen) or [metrics_listen]
+        addresses = list(dict.fromkeys(map(parse_metrics_address, entries)))
+    except ValueError as error:
+        raise BadSettings(printable(str(error))) from None
+    show = _print_history if history else _print
+    if len(addresses) == 1:
+        statuses = [status := status_of(addresses[0], history=history)]
+        if as_json:
+            click.echo(json.dumps(status, indent=2))
+        else:
+            show(status)
     else:
-        _print(status)
-    if not status["ready"]:
+        statuses = [_status_or_reason(address, history) for address in addresses]
+        if as_json:
+            click.echo(json.dumps(statuses, indent=2))
+        else:
+            _print_each(statuses, show)
+    if not all(status["ready"] for status in statuses):
         raise SystemExit(1)
+
+
+def _ports_in(manifest: Path) -> list[str]:
+    try:
+        pods = read_pods(manifest.read_bytes(), dict(os.environ))
+    except OSError as error:
+        raise ValueError(f"--manifest '{manifest}' cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"--manifest '{manifest}' {error}") from None
+    sidecars = (sidecar for pod in pods for sidecar in pod.sidecars)
+    return [parse_flags(sidecar.arguments, sidecar.environment)["metrics_listen"] for sidecar in sidecars]
+
+
+def _status_or_reason(address: Address, history: bool) -> dict[str, Any]:
+    """One proxy that is down must not hide the others."""
+    try:
+        status = status_of(address, history=history)
+    except click.ClickException as error:
+        status = {"ready": False, "reason": error.message}
+    return {"proxy": address.authority} | status
+
+
+def _print_each(statuses: list[dict[str, Any]], show: Callable[[dict[str, Any]], None]) -> None:
+    for status in statuses:
+        click.echo(printable(f"== The proxy at {status['proxy']}"))
+        if "endpoints" in status:
+            show(status)
+        else:
+            click.echo(f"DOWN: {status['reason']}")
+        click.echo()
+    click.echo(f"{sum(status['ready'] for status in statuses)} of {len(statuses)} proxies are ready")
 
 
 def _print(status: dict[str, Any]) -> None:

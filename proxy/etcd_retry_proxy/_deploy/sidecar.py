@@ -1,6 +1,8 @@
-"""What to add to kube-apiserver's pod: one proxy for each etcd cluster that it uses."""
+"""What to add to kube-apiserver's pod: a proxy, or several alike, for each etcd cluster that it uses."""
 
 import dataclasses
+import itertools
+import string
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +36,7 @@ _NATIVE_SIDECARS: Final = (1, 29)
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     image: str
+    replicas: int
     other_members: tuple[str, ...]
     mtls: bool
     serving_pair: tuple[Path, Path] | None
@@ -75,25 +78,27 @@ def plan(manifest: Manifest, options: Options) -> Change:
         flags.append(f"--allowed-cn={name}")
 
     main, overrides = _clusters(manifest)
-    sidecars: list[Object] = []
-    urls: dict[frozenset[Address], str] = {}
+    clusters: dict[frozenset[Address], list[Address]] = {}
     for members in (main, *overrides.values()):
-        if frozenset(members) in urls:
-            continue
-        proxy = _Proxy(len(urls), options, manifest.user)
-        urls[frozenset(members)] = proxy.url
-        if sidecars:
-            sidecars.append(proxy.container(members, flags, mounts))
+        clusters.setdefault(frozenset(members), members)
+    sidecars: list[Object] = []
+    urls: dict[frozenset[Address], list[str]] = {key: [] for key in clusters}
+    # Replicas come last, so that adding one changes no other proxy's ports.
+    for replica, (cluster, key) in itertools.product(range(options.replicas), enumerate(clusters)):
+        proxy = _Proxy(len(sidecars), cluster, replica, options, manifest.user)
+        urls[key].append(proxy.url)
+        if cluster:
+            sidecars.append(proxy.container(clusters[key], flags, mounts))
         else:
             # The other members and the ID are those of the main cluster alone.
             pin = [] if options.cluster_id is None else [f"--cluster-id={options.cluster_id.strip()}"]
-            endpoints = _with_other_members(members, manifest, options)
+            endpoints = _with_other_members(main, manifest, options)
             sidecars.append(proxy.container(endpoints, [*flags, *pin], mounts))
         volumes.append(proxy.state_volume())
 
-    new_flags = [f"{SERVERS}={urls[frozenset(main)]}"]
+    new_flags = [f"{SERVERS}={','.join(urls[frozenset(main)])}"]
     if overrides:
-        routes = (f"{resource}#{urls[frozenset(members)]}" for resource, members in overrides.items())
+        routes = (f"{name}#{';'.join(urls[frozenset(members)])}" for name, members in overrides.items())
         new_flags.append(f"{OVERRIDES}={','.join(routes)}")
     # With any of its TLS flags set, kube-apiserver would speak TLS on the socket.
     tls_flags = () if options.mtls else (CA_FILE, CERT_FILE, KEY_FILE)
@@ -109,6 +114,9 @@ def plan(manifest: Manifest, options: Options) -> Change:
 @dataclass(frozen=True, slots=True)
 class _Proxy:
     index: int
+    """Its place among all the sidecars, which gives its ports."""
+    cluster: int
+    replica: int
     options: Options
     user: User
 
@@ -144,7 +152,7 @@ class _Proxy:
                 *self.options.serve_flags,
             ],
             # deploy/monitoring/scrape.yaml finds the proxies by this name.
-            "ports": [{"name": f"retry-proxy{self._suffix}", "containerPort": metrics.port}],
+            "ports": [{"name": f"retry-proxy{_numbered(self.index)}", "containerPort": metrics.port}],
             # No startupProbe: with one, some 1.35 kubelets never restart a crashed kube-apiserver
             # (kubernetes issue 136910). No readinessProbe: kube-apiserver's own already covers etcd.
             "livenessProbe": {
@@ -177,7 +185,8 @@ class _Proxy:
 
     @property
     def _suffix(self) -> str:
-        return f"-{self.index + 1}" if self.index else ""
+        # deploy/monitoring/scrape.yaml knows replicas by the letter.
+        return _numbered(self.cluster) + (f"-{string.ascii_lowercase[self.replica]}" if self.replica else "")
 
     @property
     def _state_folder(self) -> str:
@@ -186,6 +195,10 @@ class _Proxy:
     @property
     def _state_volume(self) -> str:
         return f"{NAME}-state{self._suffix}"
+
+
+def _numbered(index: int) -> str:
+    return f"-{index + 1}" if index else ""
 
 
 def _clusters(manifest: Manifest) -> tuple[list[Address], dict[str, list[Address]]]:

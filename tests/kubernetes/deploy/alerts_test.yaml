@@ -6,8 +6,37 @@ evaluation_interval: 1m
 tests:
   - interval: 1m
     input_series:
+      - { series: 'up{job="retry-proxy",instance="one:23791",proxy_group="one"}', values: 0+0x9 }
+      - { series: 'up{job="retry-proxy",instance="one:23793",proxy_group="one"}', values: 1+0x9 }
+      - { series: 'up{job="retry-proxy",instance="both:23791",proxy_group="both"}', values: 0+0x9 }
+      - { series: 'up{job="retry-proxy",instance="both:23793",proxy_group="both"}', values: 0+0x9 }
+      # The proxy of another etcd cluster is no replica.
+      - { series: 'up{job="retry-proxy",instance="both:23795",proxy_group="both-2"}', values: 1+0x9 }
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: RetryProxyReplicaDown
+        exp_alerts:
+          - exp_labels: { severity: warning, job: retry-proxy, instance: "one:23791", proxy_group: one }
+            exp_annotations:
+              summary: one:23791 does not answer; another replica carries its calls.
+              runbook_url: docs/runbook.md#the-proxy-is-down-or-restarts
+      - eval_time: 8m
+        alertname: RetryProxyDown
+        exp_alerts:
+          - exp_labels: { severity: critical, job: retry-proxy, instance: "both:23791", proxy_group: both }
+            exp_annotations:
+              summary: both:23791 does not answer; its kube-apiserver may have no etcd.
+              runbook_url: docs/runbook.md#the-proxy-is-down-or-restarts
+          - exp_labels: { severity: critical, job: retry-proxy, instance: "both:23793", proxy_group: both }
+            exp_annotations:
+              summary: both:23793 does not answer; its kube-apiserver may have no etcd.
+              runbook_url: docs/runbook.md#the-proxy-is-down-or-restarts
+
+  - interval: 1m
+    input_series:
       - { series: 'up{job="retry-proxy",instance="down:23791"}', values: 1 0 0 0 }
       - { series: 'up{job="retry-proxy",instance="blip:23791"}', values: 1 1 1 0 }
+      - { series: 'up{job="retry-proxy",instance="fine:23791"}', values: 1 1 1 1 }
       - { series: 'up{job="etcd",instance="member:2381"}', values: 0 0 0 0 }
     alert_rule_test:
       - eval_time: 3m

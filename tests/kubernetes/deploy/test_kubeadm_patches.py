@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from etcd_retry_proxy._check.pods import read_pods
+from etcd_retry_proxy._check.wiring import check_wiring
 from etcd_retry_proxy._cli.flags import settings_of
 from etcd_retry_proxy._cli.kubeadm_patches import command
 from tests.kubernetes.deploy.node import (
@@ -207,6 +208,41 @@ def test_each_overridden_cluster_gets_a_proxy_of_its_own(node):
     assert flag_values(second, "--endpoints") == [",".join(EVENTS)]
     for flag in ("--listen", "--metrics-listen", "--state-dir"):
         assert flag_values(first, flag) != flag_values(second, flag)
+
+
+@pytest.mark.parametrize("flags", [(), ("--mtls",)], ids=["socket", "mtls"])
+def test_each_cluster_gets_its_replicas_which_share_no_port_or_state(node, flags):
+    node.cluster["apiServer"] = extra_args(etcd_servers_overrides=f"/events#{EVENTS[0]}")
+    stock = node.write_manifest()
+    node.write_patches(*flags)
+    single = node.write_manifest(patched=True)["spec"]["initContainers"]
+    node.write_patches("--replicas=2", *flags)
+
+    pod = node.write_manifest(patched=True)
+
+    sidecars = pod["spec"]["initContainers"]
+    assert sidecars[:2] == single
+    assert [one["name"].removeprefix("etcd-retry-proxy") for one in sidecars] == ["", "-2", "-b", "-2-b"]
+    settings = {one["name"]: settings_of(one["command"][2:], {}) for one in sidecars}
+    main, events, main_b, events_b = proxies = list(settings.values())
+    assert (main.endpoints, events.endpoints) == (main_b.endpoints, events_b.endpoints)
+    assert etcd_flags(pod)[-2:] == [
+        f"--etcd-servers={main.listen[0]},{main_b.listen[0]}",
+        f"--etcd-servers-overrides=/events#{events.listen[0]};{events_b.listen[0]}",
+    ]
+    for field in ("listen", "metrics_listen", "state_dir"):
+        assert len({getattr(proxy, field) for proxy in proxies}) == 4
+    reverted = yaml.safe_load(node.run_command("--revert").stdout)
+    for one in (stock, reverted):
+        apiserver(one)["command"].sort()
+    assert reverted == stock
+
+    [checked] = read_pods(node.manifest.read_bytes(), {})
+    assert list(check_wiring(checked, settings)) == []
+    checked.etcd_servers[1] = EXTERNAL[0]
+    bypass, unused = (finding.text for finding in check_wiring(checked, settings))
+    assert f"also dials {EXTERNAL[0]}" in bypass
+    assert "does not dial etcd-retry-proxy-b" in unused
 
 
 def test_flags_are_read_as_kube_apiserver_reads_them(node):
@@ -491,6 +527,7 @@ def test_flags_that_would_break_the_pod_are_refused(node):
         ("--image=https://example.test/proxy",): "--image",
         ("--memory-request=256m",): "256Mi",
         ("--cpu-request=two",): "250m",
+        ("--replicas=0",): "--replicas",
         ("--metrics-listen=unix:///tmp/metrics",): "plain HTTP",
         ("--endpoints=192.0.2.2 192.0.2.3",): "is not a host and a port",
         ("--cert-file=server.crt",): "pass both",

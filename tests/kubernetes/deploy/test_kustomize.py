@@ -16,11 +16,11 @@ TLS = ["--etcd-cafile=/etcd/ca.crt", "--etcd-certfile=/etcd/tls.crt", "--etcd-ke
 CLEARED = ["--etcd-cafile=", "--etcd-certfile=", "--etcd-keyfile="]
 
 
-async def build(folder, field, containers, name="kube-apiserver"):
+async def build(folder, field, containers, name="kube-apiserver", component="flags"):
     """Uses the manual's own example."""
     manual = (DEPLOY.parent / "docs/deploy.md").read_text()
     example = manual.partition("```yaml\n# kustomization.yaml\n")[2].partition("```")[0]
-    example = example.replace("flags-in-command", f"flags-in-{field}").replace(
+    example = example.replace("flags-in-command", f"{component}-in-{field}").replace(
         "YOUR_REGISTRY", "example.test"
     )
     (folder / "kustomization.yaml").write_text(example + "namePrefix: tenant-\n")
@@ -60,6 +60,29 @@ async def test_apiserver_is_left_with_the_socket_and_the_sidecar_of_the_hosted_p
     assert proxy == sidecar(hosted)
     assert pod["spec"]["volumes"] == hosted["spec"]["volumes"][1:]
     assert apiserver["volumeMounts"] == hosted["spec"]["containers"][0]["volumeMounts"][1:]
+
+
+@pytest.mark.parametrize("field", ["command", "args"])
+async def test_a_pair_differs_only_in_its_socket_port_and_state(tmp_path, field):
+    container = {"name": "kube-apiserver", field: ["--etcd-servers=https://a:2379"]}
+
+    built = await build(tmp_path, field, [container], component="pair")
+
+    assert built.returncode == 0, built.stderr
+    _, deployment = yaml.safe_load_all(built.stdout)
+    pod = deployment["spec"]["template"]["spec"]
+    assert pod["containers"][0][field] == [SOCKET, *CLEARED, SOCKET.replace("etcd.sock", "etcd-b.sock")]
+    first, second = pod["initContainers"]
+    expected = yaml.safe_dump(first)
+    for old, new in (
+        ("etcd.sock", "etcd-b.sock"),
+        ("23791", "23793"),
+        ("name: retry-proxy", "name: retry-proxy-2"),
+        ("\nname: etcd-retry-proxy", "\nname: etcd-retry-proxy-b"),
+        ("dir=/var/lib/etcd-retry-proxy", "dir=/var/lib/etcd-retry-proxy/b"),
+    ):
+        expected = expected.replace(old, new)
+    assert second == yaml.safe_load(expected)
 
 
 async def test_build_fails_rather_than_leave_a_way_around_the_proxy(tmp_path):

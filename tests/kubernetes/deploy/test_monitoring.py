@@ -189,7 +189,8 @@ async def test_the_operators_objects_fit_its_types_and_match_the_plain_files(tmp
     [job], monitor = load("scrape.yaml")["scrape_configs"], load("pod-monitor.yaml")["spec"]
     [(label, value)] = monitor["selector"]["matchLabels"].items()
     assert job["kubernetes_sd_configs"][0]["selectors"][0]["label"] == f"{label}={value}"
-    ports, name, _ = monitor["podMetricsEndpoints"][0]["relabelings"]
+    ports, name, _, group = monitor["podMetricsEndpoints"][0]["relabelings"]
     ports["source_labels"] = ports.pop("sourceLabels")
     assert ports == job["relabel_configs"][0]
+    assert list(group.values()) == [*job["relabel_configs"][-1].values(), "replace"]
     assert (name["targetLabel"], name["replacement"]) == ("job", job["job_name"])

@@ -1,5 +1,6 @@
 """The pods that we ship or patch, run against an etcd that demands client certificates."""
 
+import asyncio
 import json
 import shutil
 from pathlib import Path
@@ -7,15 +8,19 @@ from pathlib import Path
 import grpc
 import pytest
 import yaml
+from click.testing import CliRunner
 from cryptography import x509
 
+from etcd_retry_proxy._cli import main
 from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.member import Tls
+from etcd_retry_proxy._lab.process import Process
 from etcd_retry_proxy._ports import Pem
 from tests.kubernetes.deploy.chart import CHART, helm, manual_values, render
-from tests.kubernetes.deploy.kubelet import RunningPod
+from tests.kubernetes.deploy.kubelet import PodApi, RunningPod
 from tests.kubernetes.deploy.node import Node, extra_args, flag_values, sidecar
 from tests.support import during_an_election, eventually, exceeds, reaches, run
+from tests.support.kubernetes_load import KubernetesLoad
 from tools import toolchain
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
@@ -100,7 +105,9 @@ async def test_kubeadm_certs_renew_reaches_the_sidecar_through_its_single_file_m
     await static_pod.kubectl("create", "configmap", "renewed")
 
 
-@pytest.mark.parametrize("flags", [(), ("--mtls", "--exactly-once", "--metrics-listen=[::]:23791")])
+@pytest.mark.parametrize(
+    "flags", [(), ("--mtls", "--replicas=2", "--exactly-once", "--metrics-listen=[::]:23791")]
+)
 async def test_patched_manifests_are_valid_pods(static_pod, node, flags):
     node.cluster["apiServer"] = extra_args(etcd_servers_overrides="/events#https://127.0.0.2:2379")
     pod = node.install(*flags)
@@ -127,7 +134,7 @@ async def test_the_hosted_pod_is_valid_under_the_restricted_security_standard(st
 async def test_the_scrape_config_finds_each_sidecar_and_not_the_apiserver(static_pod, node):
     node.cluster["apiServer"] = extra_args(etcd_servers_overrides="/events#https://127.0.0.2:2379")
     await static_pod.kubectl("create", "serviceaccount", "default", "--namespace=kube-system", check=False)
-    await static_pod.kubectl("create", "--filename=-", input=json.dumps(node.install()))
+    await static_pod.kubectl("create", "--filename=-", input=json.dumps(node.install("--replicas=2")))
     address = '--patch={"status": {"podIP": "127.0.0.1", "podIPs": [{"ip": "127.0.0.1"}]}}'
     await static_pod.kubectl("patch", "-n=kube-system", "pod/kube-apiserver", "--subresource=status", address)
     config = yaml.safe_load((DEPLOY / "monitoring/scrape.yaml").read_text())
@@ -137,9 +144,16 @@ async def test_the_scrape_config_finds_each_sidecar_and_not_the_apiserver(static
     async def targets():
         check = ("check", "service-discovery", "--timeout=1s", node.folder / "scrape.yaml", "retry-proxy")
         found = json.loads((await run(toolchain.path("promtool"), *check)).stdout)
-        return {(t["labels"]["instance"], t["labels"]["pod"]) for t in found if t["labels"]}
+        return {
+            (t["labels"]["instance"], t["labels"]["pod"], t["labels"]["proxy_group"])
+            for t in found
+            if t["labels"]
+        }
 
-    assert await eventually(targets) == {(f"127.0.0.1:{port}", "kube-apiserver") for port in (23791, 23793)}
+    assert await eventually(targets) == {
+        (f"127.0.0.1:{port}", "kube-apiserver", f"kube-system/kube-apiserver/etcd-retry-proxy{cluster}")
+        for port, cluster in ((23791, ""), (23793, "-2"), (23795, ""), (23797, "-2"))
+    }
 
 
 async def test_the_mtls_patches_work_with_external_etcd(node, etcd, start):
@@ -160,6 +174,43 @@ async def test_the_mtls_patches_work_with_external_etcd(node, etcd, start):
 
     assert await pod.metric("calls_total", method="KV/Txn") > 0
     assert await pod.metric("receipt_slots") > 0
+
+
+async def test_a_pair_serves_while_each_proxy_is_stopped_or_killed_in_turn(node, etcd, start):
+    node.cluster["apiServer"] = extra_args(etcd_prefix="/registry-pair")
+    patched = node.install("--replicas=2", "--exactly-once")
+    pod = await start(RunningPod(patched, node, {STACKED: etcd.members[0].url}))
+    api = await start(PodApi(pod))
+    manifest = node.folder / "running.yaml"
+    text = node.manifest.read_text()
+    for index, port in enumerate((23791, 23793)):
+        text = text.replace(f"127.0.0.1:{port}", pod.metrics_listen(index))
+    manifest.write_text(text)
+
+    async def status():
+        done = await asyncio.to_thread(CliRunner().invoke, main, ["status", f"--manifest={manifest}"])
+        return done.exit_code, done.output.splitlines()[-1]
+
+    async def serves_writes(index):
+        return await pod.metric("calls_total", index=index, method="KV/Txn")
+
+    async def take_each_away(end):
+        async with KubernetesLoad(api, users=4) as load:
+            for index in (0, 1):
+                await end(pod.sidecar_process(index))
+                await load.progress()
+                assert await status() == (1, "1 of 2 proxies are ready")
+                pod.start_sidecar(index)
+                await eventually(lambda index=index: serves_writes(index), 60, ignoring=(OSError,))
+        assert not load.report.wrong_answers, load.report
+        return [request for request in load.report.requests if request.error]
+
+    assert await take_each_away(Process.stop) == []
+    failed = await take_each_away(Process.kill)
+
+    # Only a write that was in flight can fail, and each user has one at a time.
+    assert len(failed) <= 2 * 4, failed
+    assert await status() == (0, "2 of 2 proxies are ready")
 
 
 async def test_the_hosted_pod_works(node, etcd, start):

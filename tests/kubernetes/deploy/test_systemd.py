@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from grpc.aio import AioRpcError
 
+from etcd_retry_proxy._cli.flags import settings_of
+from etcd_retry_proxy._config.describing import describe
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support.patching import running_first
@@ -19,12 +21,16 @@ from tests.support.running import eventually, run
 
 SYSTEMD = Path(__file__).parents[3] / "deploy/systemd"
 UNIT = (SYSTEMD / "etcd-retry-proxy.service").read_text().replace("/opt/etcd-retry-proxy", sys.prefix)
+SECOND = (SYSTEMD / "second-service.conf").read_text().replace("/opt/etcd-retry-proxy", sys.prefix)
 SOCKET = (SYSTEMD / "etcd-retry-proxy.socket").read_text()
 
 
 async def test_systemd_accepts_the_units_and_the_drop_in(tmp_path):
     units = {"etcd-retry-proxy.service": UNIT, "etcd-retry-proxy.socket": SOCKET}
     units["k3s.service"] = "[Service]\nExecStart=/bin/true\n"
+    units["etcd-retry-proxy-b.service"] = UNIT
+    (tmp_path / "etcd-retry-proxy-b.service.d").mkdir()
+    (tmp_path / "etcd-retry-proxy-b.service.d/second.conf").write_text(SECOND)
     for name, text in units.items():
         (tmp_path / name).write_text(text)
     (tmp_path / "k3s.service.d").mkdir()
@@ -73,6 +79,24 @@ async def test_the_units_serve_with_the_environment_file(tmp_path, authority, ma
     await eventually(lambda: "files again" in held.process.output())
     assert await client.get("key")
     assert held.times_said("READY=1") == 1
+
+
+def test_the_second_proxy_differs_only_in_its_ports_and_state():
+    lines = (SYSTEMD / "environment").read_text().splitlines()
+    env = dict(line.split("=", 1) for line in lines if line and not line.startswith("#"))
+    units = configparser.ConfigParser(interpolation=None, strict=False)
+    units.read_string(UNIT + SECOND)
+
+    first, second = (
+        describe(settings_of(words, env)) for words in ([], units["Service"]["ExecStart"].split()[2:])
+    )
+
+    assert {flag for flag in first if first[flag] != second[flag]} == {
+        "listen",
+        "metrics-listen",
+        "state-dir",
+    }
+    assert second["state-dir"] == f"/var/lib/{units['Service']['StateDirectory']}"
 
 
 def serving(endpoints, *urls):

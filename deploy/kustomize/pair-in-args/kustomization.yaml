@@ -1,0 +1,13 @@
+# As flags-in-args, with two proxies. See docs/deploy.md.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+components:
+  - ../flags-in-args
+  - ../second-sidecar
+patches:
+  # --etcd-servers adds up when repeated.
+  - target:
+      kind: Deployment
+      name: kube-apiserver
+    patch: |-
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --etcd-servers=unix:///run/etcd-retry-proxy/etcd-b.sock}
