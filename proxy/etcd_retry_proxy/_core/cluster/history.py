@@ -212,7 +212,13 @@ class History:
             and not self._is_at_odds(member)
             and self._name(member) not in self._marks[Mark.OUTSIDER]
             and not member.report.revision == EMPTY_REVISION < self.revision
+            and not self._has_other_revisions(member)
         )
+
+    def _has_other_revisions(self, member: Member) -> bool:
+        """One of ours that missed a term cannot have applied more than was committed in that term."""
+        is_exact = self._index > 0  # A revision that is only remembered was rounded down.
+        return is_exact and member.report.term < self._term and member.report.revision > self.revision
 
     def _stays(self, member: Member) -> bool:
         if member.behind_balancer and not self._is_listed(member):
