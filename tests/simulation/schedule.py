@@ -259,7 +259,8 @@ def watches(seed):
 
 
 KINDS = {kind.__name__: kind for kind in (calls, reads, divergence, histories, rights, watches)}
-_MIX = (calls,)
+_MIX = (*KINDS.values(), *[calls] * 24)
+"""The other kinds last far longer, so this gives `calls` about half of the time."""
 
 
 def schedule(seed, kind=None):

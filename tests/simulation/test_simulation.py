@@ -19,7 +19,7 @@ from tests.simulation.schedule import calls, schedule
 from tests.support import run
 
 SIMULATE = (sys.executable, "-m", "tests.simulation")
-COUNT = 250
+COUNT = 240
 
 
 async def test_no_schedule_breaks_a_promise(pytestconfig):
@@ -36,13 +36,14 @@ async def test_no_schedule_breaks_a_promise(pytestconfig):
         *(f"doubt of a change: {resolution}" for resolution in ("applied", "unresolved")),
         *(f"resume of Watch/Watch: {reason}" for reason in ("connection_lost", "down", "no_leader")),
         "resume of Lease/LeaseKeepAlive: leader_changed",
+        *("diverge", "restore", "wipe", "force-new-cluster", "restart-proxy", "change-password", "compact"),
         *("answered", "gave up", "etcdserver: no leader", "etcdserver: too many requests"),
     }
 
 
 async def test_seed_replays_exactly_in_another_process(pytestconfig):
     def schedules(**options):
-        return [Play(schedule(seed), **options).run() for seed in range(6)]
+        return [Play(schedule(seed), **options).run() for seed in range(0, 12, 2)]
 
     traced = await asyncio.to_thread(schedules, traced=True)
     first = [play.trace for play in traced]
@@ -51,7 +52,7 @@ async def test_seed_replays_exactly_in_another_process(pytestconfig):
     assert [s.seen for s in await asyncio.to_thread(schedules)] == [s.seen for s in traced]
 
     longest = max(first, key=len)
-    replay = await run(*SIMULATE, "--seed", first.index(longest), cwd=pytestconfig.rootpath)
+    replay = await run(*SIMULATE, "--seed", 2 * first.index(longest), cwd=pytestconfig.rootpath)
     assert replay.stdout.splitlines() == longest
 
 

@@ -89,20 +89,20 @@ class Witness:
         alive = [m for m in old.members if m.healthy and self.reaches(m, self._play.loop.now)]
         if old.is_majority(alive) and not (self._provisional and len(self._served) == 1):
             return "left a live quorum"
-        is_empty = self._has_data(old) and not self._has_data(new, but_from=self._sidecar)
+        is_empty = self._has_data(old) and not self._has_data(new, of_its_own=True)
         if is_empty and self.could_tell_apart(old, new):
             return "served an empty cluster"
         return None
 
-    def _has_data(self, etcd, but_from=None):
-        """Receipts are no data. Nor are the writes that a proxy has made by serving the cluster."""
+    def _has_data(self, etcd, *, of_its_own=False):
+        """Receipts are no data. Nor, with `of_its_own`, is what this proxy wrote while it served another."""
         receipts, users = self._sidecar.settings.receipt_prefix.encode(), self._play.users
         inherited = etcd.entries[0].revision
         for revision, events in etcd.store.changes.events.items():
             for event in events:
-                writer = getattr(users.get(event.kv.value.decode("latin-1")), "via", None)
-                ours = but_from and writer is but_from and revision > inherited
-                if not (event.kv.key.startswith(receipts) or ours):
+                ask = users.get(event.kv.value.decode("latin-1"))
+                ours = ask and ask.via is self._sidecar and ask.over_at > self._served_since
+                if not (event.kv.key.startswith(receipts) or (of_its_own and ours and revision > inherited)):
                     return True
         return False
 
@@ -135,7 +135,11 @@ class Witness:
             # A history that answered beside ours is a wrong address, and no restore.
             beside = any(member.off_at > new.founded_at for member in ours.members)
             allowed = self._sidecar.settings.cluster_id in (None, new.id) and self._sees_members()
-            ours = new if allowed and not beside and self._has_data(new) else None
+            ours = (
+                new
+                if allowed and not beside and new.entries[0].revision > 1 and self._has_data(new)
+                else None
+            )
         elif self._provisional or len(set(self._served)) < len(self._served):
             return None
         machines = self._play.network.machines
