@@ -1,5 +1,6 @@
 """One real etcd process on loopback."""
 
+import asyncio
 import contextlib
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from etcd_retry_proxy._asking import ask, each_message
 from etcd_retry_proxy._core.address import parse_endpoint
-from etcd_retry_proxy._core.rpc import Metadata, RpcError
+from etcd_retry_proxy._core.rpc import Failure, Metadata, RpcError
 from etcd_retry_proxy._lab import disk
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import LocalError, Process
@@ -34,6 +35,23 @@ class Tls:
     """What the cluster's own calls use."""
     client_ca: Path | None = None
     """Set to require client certificates."""
+
+
+class _StoppedReader:
+    stop: Callable[[], None]
+
+    def __init__(self) -> None:
+        self.has_begun = asyncio.Event()
+
+    def on_message(self, message: bytes) -> None:
+        self.stop()
+        self.has_begun.set()
+
+    def on_writable(self) -> None:
+        pass
+
+    def on_end(self, failure: Failure | None) -> None:
+        self.has_begun.set()
 
 
 class Member:
@@ -177,6 +195,30 @@ class Member:
     async def defragment(self) -> None:
         """Returns when it is done. Meanwhile the member answers nothing."""
         await self.call("Maintenance/Defragment", timeout=120)
+
+    @contextlib.asynccontextmanager
+    async def defragmenting(self) -> AsyncIterator[None]:
+        """A defragmentation that lasts until the block ends, as that of a huge database would.
+
+        It cannot replace the file while a snapshot is being read. So the database must be larger than what
+        gRPC buffers for a reader that has stopped: 32 MB is enough.
+        """
+        await self.status()  # Logs in, if that is needed.
+        async with self._link() as link:
+            reader = _StoppedReader()
+            snapshot = link.stream("/etcdserverpb.Maintenance/Snapshot", self._token, None, reader)
+            try:
+                snapshot.send(b"")
+                snapshot.half_close()
+                reader.stop = snapshot.pause
+                await reader.has_begun.wait()
+                defragmentation = asyncio.create_task(self.defragment())
+                yield
+                if defragmentation.done():
+                    raise LocalError(f"the database of {self.name} is too small for a long defragmentation")
+            finally:
+                snapshot.cancel()
+        await defragmentation
 
     async def snapshot(self, file: Path) -> None:
         await self.status()  # Logs in, if that is needed.
