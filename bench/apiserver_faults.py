@@ -12,7 +12,7 @@ import click
 
 from bench.common import PEERS, front, installed, print_table
 from etcd_retry_proxy._lab.cluster import Cluster
-from etcd_retry_proxy._lab.faults import GRAY_FAULTS, PATH_FAULTS, strike
+from etcd_retry_proxy._lab.faults import GRAY_FAULTS, PATH_FAULTS, add_ballast, strike
 from etcd_retry_proxy._lab.relay import Relay
 from tests.support import eventually
 from tests.support.kubernetes import Apiserver
@@ -28,6 +28,7 @@ FAULTS = {
     "freeze": ("Leader frozen", 10),
     "restart": ("Leader restarted", 5),
     "partition": ("Leader cut off", 10),
+    "defrag": ("Leader defragments for 5 s", 3),
     "starve": ("Follower starved of CPU", 3),
     "slow-disk": ("Follower's disk slow", 3),
     "slow-leader": ("Leader's disk slow", 3),
@@ -49,6 +50,8 @@ async def _trusts_all(proxy):
 
 async def _row(cluster, fault, fronts, apis, relays):
     title, times = FAULTS[fault]
+    if fault == "defrag":
+        await add_ballast(cluster)
     async with contextlib.AsyncExitStack() as stack:
         loads = [KubernetesLoad(api, _USERS, _PAUSE_SECONDS) for api in apis]
         await asyncio.gather(*map(stack.enter_async_context, loads))

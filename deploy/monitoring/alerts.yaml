@@ -117,6 +117,14 @@ groups:
           summary: "etcd's leader slows every write of {{ $labels.instance }}. Move it with `etcdctl move-leader`; `etcd-retry-proxy status` gives the whole command."
           runbook_url: docs/runbook.md#the-leader-is-slow
 
+      - alert: RetryProxyLeasesAtRisk
+        expr: max_over_time(etcd_retry_proxy_leader_is_stalled[2m]) == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} saw etcd's leader stall, as in a defragmentation. It renews no lease meanwhile, so move the lead."
+          runbook_url: docs/runbook.md#the-leader-is-stalled
+
       - alert: RetryProxyEtcdAlarm
         expr: max by (job, instance, alarm) (etcd_retry_proxy_endpoint_alarm) == 1
         labels:

@@ -1,8 +1,8 @@
 """Defragmenting blocks a member. Behind the proxy that must cost no more than on a direct connection."""
 
 import asyncio
+import time
 
-from etcd_retry_proxy._lab.faults import strike
 from tests.support import STEADY_LEADER
 from tests.support.kubernetes_load import KubernetesLoad
 
@@ -23,14 +23,17 @@ async def test_defragmenting_each_member_costs_no_more_than_directly(
         make_apiserver(proxy), make_apiserver(cluster.endpoints, "--etcd-prefix=/direct")
     )
 
-    faults = []
+    durations = []
     async with KubernetesLoad(apis[0]) as proxied, KubernetesLoad(apis[1]) as direct:
         for member in [*await cluster.followers(), await cluster.leader()]:
-            faults.append(await strike(cluster, "defrag", member))
+            began = time.monotonic()
+            await member.defragment()
+            durations.append(time.monotonic() - began)
+            await cluster.wait_healthy()
             await asyncio.gather(proxied.progress(), direct.progress())
 
     # A fixed threshold would see no stall at all on a fast disk.
-    threshold = min(fault.end - fault.start for fault in faults) / 2
+    threshold = min(durations) / 2
     # Seconds, not a count: users who go on working can meet a busy disk often while the others wait once.
     lost, direct_lost = (
         sum(request.latency for request in load.report.stalls(threshold)) for load in (proxied, direct)

@@ -34,6 +34,7 @@ _TUNING_FLAGS: Final = frozenset(
         "--max-held-bytes",
         "--exactly-once",
         "--receipt-prefix",
+        "--move-leader",
         "--cluster-id",
         "--tls-min-version",
         "--cipher-suites",
@@ -127,6 +128,7 @@ def _split_tuning(words: tuple[str, ...]) -> tuple[tuple[str, ...], str | None]:
     default=1,
     help="How many proxies to run for each etcd cluster. With 2, the API outlives the crash of one.",
 )
+@click.option("--move-leader", is_flag=True, help="Move the lead off a member that is stalled or slow.")
 @click.option("--cluster-id", metavar="HEX", help="Serve only the etcd cluster that has this ID.")
 @click.option("--mtls", is_flag=True, help="Serve on 127.0.0.1:23790 with mutual TLS, not on a unix socket.")
 @click.option("--cert-file", type=PATH, help="With --mtls, what to serve with. [default: etcd's server.crt]")
@@ -196,6 +198,7 @@ def _patches(
     kubeadm_config: Path | None,
     endpoints: tuple[str, ...],
     exactly_once: bool,
+    move_leader: bool,
     replicas: int,
     cluster_id: str | None,
     mtls: bool,
@@ -230,7 +233,7 @@ def _patches(
         cpu=cpu_request,
         memory=memory_request,
         cluster_id=cluster_id if late_cluster_id is None else late_cluster_id,
-        serve_flags=("--exactly-once", *tuning) if exactly_once else tuning,
+        serve_flags=(*["--exactly-once"] * exactly_once, *["--move-leader"] * move_leader, *tuning),
         before_init=before_init,
     )
     manifest = first_node.expected_manifest(kubeadm_config) if options.before_init else _read_manifest(path)

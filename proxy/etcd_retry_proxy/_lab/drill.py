@@ -11,7 +11,7 @@ from typing import Final
 
 from etcd_retry_proxy._lab import disk
 from etcd_retry_proxy._lab.cluster import Cluster
-from etcd_retry_proxy._lab.faults import DISK_FAULTS, GRAY_FAULTS, PATH_FAULTS, Fault, strike
+from etcd_retry_proxy._lab.faults import DISK_FAULTS, GRAY_FAULTS, PATH_FAULTS, Fault, add_ballast, strike
 from etcd_retry_proxy._lab.load import Load
 from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.proxy import Proxy
@@ -24,7 +24,6 @@ KINDS: Final = ("move", "kill", "freeze", "restart", "partition", "learner", *GR
 
 _REST_SECONDS = 0.5
 _LEARNER_SECONDS = 2
-_BALLAST_MEGABYTES = 64
 _LARGE_VALUE_BYTES = 4096
 
 
@@ -104,10 +103,7 @@ class Drill:
     async def staged(self, kind: str) -> AsyncIterator[None]:
         """What must be in place while `kind` strikes."""
         if kind == "defrag" and not self._has_ballast:
-            # An empty database is defragmented too quickly to be noticed.
-            for number in range(_BALLAST_MEGABYTES):
-                put = pb.PutRequest(key=b"/drill-ballast/%d" % number, value=bytes(10**6))
-                await self.cluster.call("KV/Put", put)
+            await add_ballast(self.cluster)
             self._has_ballast = True
         learner = self._spare if kind == "learner" else None
         if learner:

@@ -11,9 +11,11 @@ from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.process import LocalError
 from etcd_retry_proxy._lab.relay import Relay
+from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 FREEZE_SECONDS: Final = 5
 GRAY_SECONDS: Final = 6
+_BALLAST_MEGABYTES: Final = 32
 
 DISK_FAULTS: Final = ("slow-disk", "slow-leader")
 """These need `Cluster(slowable_disks=True)`."""
@@ -67,8 +69,15 @@ async def _partition(cluster: Cluster, member: Member) -> None:
         await cluster.heal()
 
 
+async def add_ballast(cluster: Cluster) -> None:
+    for number in range(_BALLAST_MEGABYTES):
+        await cluster.call("KV/Put", pb.PutRequest(key=b"/drill-ballast/%d" % number, value=bytes(1 << 20)))
+
+
 async def _defrag(cluster: Cluster, member: Member) -> None:
-    await member.defragment()
+    """It needs `add_ballast` first."""
+    async with member.defragmenting():
+        await asyncio.sleep(FREEZE_SECONDS)
 
 
 FAULTS: Final[dict[str, Callable[[Cluster, Member], Awaitable[None]]]] = {

@@ -55,7 +55,7 @@ class LeaderMover:
             elif message != outcomes.NOT_LEADER:  # Another proxy was quicker.
                 members.emit(Problem("cannot move the lead", message))
             if message != outcomes.NOT_LEADER:
-                self._handover.refused(members.loop.time())
+                self._handover.back_off(members.loop.time())
         else:
             self.refusal = ""
             members.emit(LeaderMoved(move.reason, move.leader.endpoint, move.heir.endpoint))

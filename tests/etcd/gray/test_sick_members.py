@@ -65,7 +65,7 @@ async def test_slow_leader_is_named_with_the_command_that_moves_it(members, make
             await eventually(lambda: proxy.metric("leader_is_slow"), VERDICT_SECONDS)
             printed = await printed_status(proxy)
             assert "slow leader" in next(line for line in printed.splitlines() if line.startswith(leader.url))
-            command = f"etcdctl --endpoints={leader.url} move-leader {heir.id:x}"
+            command = f"env -u ETCDCTL_ENDPOINTS etcdctl --endpoints={leader.url} move-leader {heir.id:x}"
             assert command in printed
             await eventually(lambda: "leader is slow" in proxy.logs() and command in proxy.logs())
             assert (await endpoints(proxy))[leader.url]["write_seconds"] > 0.25

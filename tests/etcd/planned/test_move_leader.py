@@ -3,6 +3,7 @@
 import asyncio
 import sys
 
+from etcd_retry_proxy._lab.faults import add_ballast
 from tests.etcd.membership.looking import advice
 from tests.support import VERDICT_SECONDS, eventually, reaches, run
 from tests.support.manual import Page
@@ -18,9 +19,8 @@ async def test_defragmenting_leader_is_named_and_with_the_flag_loses_the_lead_an
 ):
     cluster = await make_cluster(flags=["--election-timeout=3000"])
     watching = await make_proxy(cluster)
-    client, leader = await connect(watching), await cluster.leader()
-    for number in range(32):
-        await client.put(f"/ballast/{number}", bytes(1 << 20))
+    leader = await cluster.leader()
+    await add_ballast(cluster)
 
     async with leader.defragmenting():
         step = await advice(watching, "Leases and locks are at risk")
@@ -66,7 +66,7 @@ async def test_check_says_whether_the_proxy_may_move_the_lead(make_cluster, conn
     cluster = await make_cluster(1)
     root = await connect(cluster.members[0])
     await root.enable_auth(cluster)
-    await root.add_user("plain", "secret", ["/"])
+    await root.add_user("plain", "secret")
 
     async def check(user, password):
         flags = [f"--endpoints={cluster.endpoints}", "--move-leader", f"--user={user}"]

@@ -1,44 +1,22 @@
 """The commands of docs/runbook.md, run as they are written, and what the proxy says before and after."""
 
-import os
 import re
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 from grpc.aio import AioRpcError
 
-from etcd_retry_proxy._lab.cache import CONDA_ETCD, conda_program
 from tests.etcd.security.commands import status
-from tests.support import VERDICT_SECONDS, eventually, reaches, run
+from tests.support import VERDICT_SECONDS, eventually, reaches
 from tests.support.divergence import diverge, revision_of
-from tools import toolchain
+from tests.support.manual import Page
 
-_TEXT = (Path(__file__).parents[3] / "docs/runbook.md").read_text()
-COMMANDS = {
-    section.partition("\n")[0]: commands
-    for section in re.split(r"^#+ ", _TEXT, flags=re.MULTILINE)
-    if (commands := "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL)))
-}
+PAGE = Page("runbook.md")
 
 
 @pytest.fixture
 def follow(tmp_path):
-    """`await follow(heading, proxy, **variables)` runs that section's commands."""
-    (tmp_path / "etcdctl").symlink_to(conda_program(CONDA_ETCD, "etcdctl"))
-    (tmp_path / "etcdutl").symlink_to(toolchain.path("etcdutl"))
-    define = f'etcd-retry-proxy() {{ "{sys.executable}" -m etcd_retry_proxy "$@"; }}\n'
-
-    async def section(heading, proxy, *, check=True, **variables):
-        env = {
-            "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
-            "ETCD_RETRY_PROXY_METRICS_LISTEN": proxy.metrics_listen,
-            "ENDPOINTS": proxy.endpoints,
-        }
-        return await run("bash", "-euc", define + COMMANDS[heading], check=check, env=env | variables)
-
-    return section
+    return PAGE.follower(tmp_path)
 
 
 def about(member):
@@ -46,7 +24,7 @@ def about(member):
 
 
 def test_no_section_goes_untested():
-    assert set(re.findall(r'follow\(\s*"(.+?)"', Path(__file__).read_text())) >= COMMANDS.keys()
+    assert not PAGE.untested_by(__file__)
 
 
 async def test_a_lost_quorum_is_restored_from_a_survivor(make_cluster, make_proxy, connect, follow, tmp_path):

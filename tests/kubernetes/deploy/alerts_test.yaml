@@ -195,6 +195,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'etcd_retry_proxy_leader_is_stalled{instance="a"}', values: 0 1 0 }
+      - { series: 'etcd_retry_proxy_leader_is_stalled{instance="calm"}', values: 0 0 0 }
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: RetryProxyLeasesAtRisk
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: a saw etcd's leader stall, as in a defragmentation. It renews no lease meanwhile, so move the lead.
+              runbook_url: docs/runbook.md#the-leader-is-stalled
+
+  - interval: 1m
+    input_series:
       - { series: 'etcd_retry_proxy_endpoint_alarm{instance="a",endpoint="m0",alarm="NOSPACE"}', values: 0 1 }
       - { series: 'etcd_retry_proxy_endpoint_alarm{instance="a",endpoint="m1",alarm="NOSPACE"}', values: 0 1 }
       - { series: 'etcd_retry_proxy_endpoint_alarm{instance="a",endpoint="m0",alarm="CORRUPT"}', values: 0 0 }

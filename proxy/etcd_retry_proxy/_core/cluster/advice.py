@@ -98,5 +98,6 @@ def _how_to_move(leader: Member, view: View) -> str:
     # etcdctl stops if it is given a flag whose variable is set.
     return (
         "Unless the other members are as sick, move the lead: "
-        f"`ETCDCTL_ENDPOINTS={shlex.quote(leader.endpoint)} etcdctl move-leader {heir.id:x}`."
+        f"`env -u ETCDCTL_ENDPOINTS etcdctl --endpoints={shlex.quote(leader.endpoint)} "
+        f"move-leader {heir.id:x}`."
     )

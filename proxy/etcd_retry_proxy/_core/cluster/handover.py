@@ -1,7 +1,7 @@
 """When to ask the leader to hand over, and to whom.
 
 Only the leader accepts the request, so several proxies need no coordination. Each sees every change of
-leader, whoever caused it, and waits after one: longer each time that the new leader is in trouble too.
+leader, whoever caused it, and waits after one: longer each time that the next follows soon.
 """
 
 from enum import StrEnum, auto
@@ -34,34 +34,31 @@ class Handover:
         self._timing = timing
         self._unasked = unasked
         self._leader_id = 0
-        self._wanted_at = self._wait_until = NEVER
+        self._drained: set[int] = set()
+        self._changed_at = NEVER
         self._wait = 0.0
 
     def next_move(self, view: View, now: float) -> Move | None:
         """Call it at every change of the view, and often."""
-        timing = self._timing
         if view.leader_id not in (0, self._leader_id):
             if self._leader_id:
-                self._back_off(now)
+                self.back_off(now)
             self._leader_id = view.leader_id
-        move = wanted_move(view, timing, now)
-        if move is None or not (self._unasked or move.reason is Reason.DRAINED):
-            if now - max(self._wanted_at, self._wait_until) > max(timing.relapse, self._wait):
-                self._wait = 0
-            return None
-        # An operator who drains one member after another is no sign of flapping.
-        if move.reason is not Reason.DRAINED:
-            self._wanted_at = now
-        return move if now >= self._wait_until else None
+        drained = {member.id for member in view.members if member.state is State.DRAINED}
+        if drained - self._drained:
+            # An operator who drains one member after another is no sign of flapping.
+            self._wait = min(self._wait, self._timing.first_move_wait)
+        self._drained = drained
+        move = wanted_move(view, self._timing, now)
+        is_allowed = move is not None and (self._unasked or move.reason is Reason.DRAINED)
+        return move if is_allowed and now - self._changed_at >= self._wait else None
 
-    def refused(self, now: float) -> None:
-        self._back_off(now)
-
-    def _back_off(self, now: float) -> None:
-        timing, seconds = self._timing, self._timing.first_move_wait
-        if now - self._wanted_at < timing.hurry_after_loss:
-            seconds = self._wait = min(max(2 * self._wait, seconds), timing.longest_penalty)
-        self._wait_until = now + seconds
+    def back_off(self, now: float) -> None:
+        """The leader has changed, or has refused to."""
+        timing = self._timing
+        is_soon = now - self._changed_at < self._wait + timing.relapse
+        self._wait = min(2 * self._wait, timing.longest_penalty) if is_soon else timing.first_move_wait
+        self._changed_at = now
 
 
 def wanted_move(view: View, timing: Timing, now: float) -> Move | None:
