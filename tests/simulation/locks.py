@@ -1,4 +1,4 @@
-"""One lock, contended through two proxies and directly, under the faults of the other schedules.
+"""One lock, contended through three proxies and directly, under the faults of the other schedules.
 
 `python -m tests.simulation.locks --seed N` replays one schedule, and `--count N` runs many.
 """
@@ -21,6 +21,7 @@ _LOCK, _CAMPAIGN = "/v3lockpb.Lock/Lock", "/v3electionpb.Election/Campaign"
 _UNLOCK, _OBSERVE = "/v3lockpb.Lock/Unlock", "/v3electionpb.Election/Observe"
 _BUSY_SECONDS = 1.5
 _FIRST_LEASE = 1000
+_LONER = _FIRST_LEASE + 3
 
 
 class Contest(World):
@@ -33,7 +34,7 @@ class Contest(World):
     patience_seconds = 120
 
     def set_up(self):
-        for _ in range(2):
+        for _ in range(3):
             self.add_sidecar(exactly_once=bool(self.seed % 2), retry_window=30)
         rng = self.rng
         self._faults = rng.choices((*faults.PASSING, self.pause_proxy), k=rng.randint(1, 4))
@@ -49,7 +50,7 @@ class Contest(World):
         self.etcd.store.leases.update(leases)
         turns = [
             *map(self._ask_again_and_again, leases[:3]),
-            self._ask_once(leases[3]),
+            self._ask_once(_LONER),
             self._directly(leases[4]),
         ]
         contenders = asyncio.gather(*turns)
@@ -91,7 +92,10 @@ class Contest(World):
             await asyncio.sleep(self.rng.choice([0, 0.001, 0.05]))
 
     async def _ask_once(self, lease):
-        """It keeps its lease, so nothing but the proxy takes its key out of the others' way."""
+        """It keeps its lease, so nothing but the proxy takes its key out of the others' way.
+
+        It has the last proxy to itself, so that any report of a key left in line is about its own.
+        """
         await asyncio.sleep(self.rng.uniform(0, _BUSY_SECONDS))
         result = await self._take_turn(lease, self.rng.choice([0.01, 0.3, 1]))
         await self.until(lambda: self._over, self.patience_seconds)
@@ -116,7 +120,9 @@ class Contest(World):
     async def _take_turn(self, lease, patience):
         """True for a win, False for a win that came too late, None if it gave up, or else the `Failure`."""
         method, key = self.rng.choice([_LOCK, _CAMPAIGN]), _key_of(lease)
-        result, came_late = await self._call(method, pb.ContendRequest(name=_NAME, lease=lease), patience)
+        result, came_late = await self._call(
+            lease, method, pb.ContendRequest(name=_NAME, lease=lease), patience
+        )
         self.log("{}: {}", key, "won" if isinstance(result, bytes) else result)
         if isinstance(result, Failure):
             self.seen[result.message] += 1
@@ -126,8 +132,14 @@ class Contest(World):
             self.seen["gave up"] += result is None
             return False if isinstance(came_late, bytes) else result
         await self._hold(key)
-        while isinstance(result := (await self._call(_UNLOCK, pb.UnlockRequest(key=key), None))[0], Failure):
-            self._needless(result, key)
+        held = self.etcd.store.history[-1].get(key)
+        while isinstance(
+            result := (await self._call(lease, _UNLOCK, pb.UnlockRequest(key=key), None))[0], Failure
+        ):
+            # A call that was given up can still adopt the key, under the Unlock.
+            self.seen["an Unlock was asked again"] += 1
+            if self.etcd.store.history[-1].get(key, held) == held:
+                self._needless(result, key)
         return True
 
     def _needless(self, failure, key):
@@ -135,14 +147,14 @@ class Contest(World):
         if failure.message != "etcdserver: too many requests":
             self.complain(f"needless error: {failure.message!r} for {key}")
 
-    async def _call(self, path, request, patience):
+    async def _call(self, lease, path, request, patience):
         """Its result, and what the proxy answered while the cancellation was on its way."""
         rng, responder = self.rng, Responder(self.loop)
         caller = Caller((HAS_LEADER,) * (rng.random() < 0.3))
         gives_up_at = patience and self.loop.time() + patience * rng.random()
         if rng.random() < 0.5:
             caller.deadline = gives_up_at
-        sidecar = rng.choice(self.sidecars)
+        sidecar = self.sidecars[2] if lease == _LONER else rng.choice(self.sidecars[:2])
         self.log("{} to {}: {}", path, sidecar, request)
         connection = sidecar.call(path, caller, request.SerializeToString(), responder, lambda: None)
         await asyncio.wait([responder.result], timeout=gives_up_at and gives_up_at - self.loop.time())
@@ -166,7 +178,7 @@ class Contest(World):
     def emitted(self, sidecar, record):
         if isinstance(record, records.Problem) and "left in line" in record.what:
             self.seen[f"left in line{record.detail[record.detail.index(':') :]}"] += 1
-            self._excuses += 1
+            self._excuses += sidecar is self.sidecars[2]
             if self.settings.exactly_once and "unknown" in record.detail:
                 self.complain(f"left behind: {record.detail}")
         super().emitted(sidecar, record)

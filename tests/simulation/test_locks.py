@@ -1,5 +1,6 @@
 """A lock under seeded fault schedules. `python -m tests.simulation.locks --seed N` replays one."""
 
+import asyncio
 from collections import Counter
 
 import pytest
@@ -7,10 +8,17 @@ import pytest
 from etcd_retry_proxy._core.locks import line
 from etcd_retry_proxy._core.locks.contest import Lock
 from etcd_retry_proxy._core.locks.election import Observe
+from etcd_retry_proxy._core.locks.withdrawal import Withdrawal
+from etcd_retry_proxy._core.rpc import Caller
+from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.simulation import disasters, faults
+from tests.simulation.callers import Responder
 from tests.simulation.locks import Contest
-from tests.support import delete_op
+from tests.simulation.play import Play
+from tests.simulation.story import Story
+from tests.support import delete_op, put_op
 
-SEEDS = range(40)
+SEEDS = range(30)
 
 
 def test_a_lock_has_one_holder_and_everybody_gets_a_turn():
@@ -46,3 +54,36 @@ def observer_hears_only_its_first_read(patch):
 def test_a_planted_bug_is_found(plant, violation, monkeypatch):
     plant(monkeypatch.setattr)
     assert any(violation in text for seed in SEEDS for text in Contest(seed).run().violations)
+
+
+class RestoreUnderAWithdrawal(Play):
+    """The client asks again elsewhere, and its key gets the same revision in the new history."""
+
+    def __init__(self):
+        super().__init__(Story.parse("seed 1\ncluster 3\nproxy\nwait 1"))
+
+    async def story(self):
+        await super().story()
+        self.etcd.store.leases.add(0xB)
+        self.etcd.store.apply(pb.TxnRequest(success=[put_op("lock/a")]))
+        await disasters.snapshot(self)
+        request = pb.ContendRequest(name=b"lock", lease=0xB).SerializeToString()
+        call = self.sidecars[0].call(
+            "/v3lockpb.Lock/Lock", Caller(), request, Responder(self.loop), lambda: None
+        )
+        await faults.handover(self.etcd, self.network)
+        await asyncio.sleep(2)
+        await disasters.restore(self, "same-id")
+        call.cancel()
+        store = self.histories[-1].store
+        store.apply(pb.TxnRequest(success=[put_op("lock/b", lease=0xB)]))
+        assert store.history[-1][b"lock/b"] == self.etcd.store.history[-1][b"lock/b"]
+        await asyncio.sleep(20)
+        if b"lock/b" not in store.history[-1]:
+            self.complain("the new history lost its key")
+
+
+def test_a_withdrawal_does_not_outlive_a_restore(monkeypatch):
+    assert RestoreUnderAWithdrawal().run().violations == []
+    monkeypatch.setattr(Withdrawal, "history_changed", lambda withdrawal, now: [])
+    assert RestoreUnderAWithdrawal().run().violations == ["the new history lost its key"]

@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._calls.client_call import ClientCall, Work
 from etcd_retry_proxy._calls.context import Context
+from etcd_retry_proxy._calls.open_calls import Waits
 from etcd_retry_proxy._calls.streams import Streams
 from etcd_retry_proxy._core.locks.contest import Campaign, Lock
 from etcd_retry_proxy._core.locks.election import Leader, Observe, Proclaim
@@ -86,6 +87,7 @@ class _Run:
         """None once the caller has its answer, or has left."""
         self.stream = stream
         self._recipe: Recipe | None = None
+        self._epoch = self._context.members.cluster.view.epoch
         self._work: Work | None = None
         self._deadline: asyncio.TimerHandle | None = None
 
@@ -111,10 +113,13 @@ class _Run:
             self._work.handler.on_writable()
 
     def take(self, event: Callable[[Recipe, float], list[Step]]) -> None:
+        """If the history has changed since the last event, that is told in this one's place."""
         if self._recipe is None:
             return
         try:
-            for step in event(self._recipe, self._context.now()):
+            recipe, now = self._recipe, self._context.now()
+            epoch, self._epoch = self._epoch, self._context.members.cluster.view.epoch
+            for step in event(recipe, now) if epoch is self._epoch else recipe.history_changed(now):
                 self._carry_out(step)
         except Exception as error:
             self.finish(self._context.report_bug(error, self._story.method))
@@ -163,16 +168,29 @@ class _Run:
 
 
 class _InnerCall:
-    """Stands where a client's connection would."""
+    """Stands where a client's connection would.
+
+    Among the open calls it comes before its own, so it hears of a restore before that can be sent there.
+    """
 
     def __init__(self, run: _Run, context: Context, ask: Ask, story: CallEnded) -> None:
         self._run: _Run | None = run
         self.call = ClientCall(context, ask.method, ask.caller, ask.request, self)
         self.call.become_part_of(story)
+        self.started_at = self.call.arrived_at
+        context.calls.add(self)
+
+    def wake(self) -> None:
+        if self._run is not None:
+            self._run.take(lambda recipe, now: [])
+
+    def sweep(self, sent_before: float, waits: Waits) -> bool:
+        return False
 
     def cancel(self) -> None:
         if self._run is not None:
             self._run = None
+            self.call.context.calls.remove(self)
             self.call.on_cancel()
 
     def reply(self, reply: bytes) -> None:
@@ -187,6 +205,7 @@ class _InnerCall:
     def _ended(self, event: Callable[[Recipe, float], list[Step]]) -> None:
         run, self._run = self._run, None
         if run is not None:
+            self.call.context.calls.remove(self)
             run.take(event)
 
 

@@ -74,10 +74,11 @@ async def test_a_lock_whose_write_loses_its_reply_still_wins(
     assert await line(direct, prefix) == [a.key]
 
 
-async def test_a_caller_that_leaves_while_its_write_is_under_way_leaves_no_key(
+async def test_a_caller_that_leaves_while_its_write_is_under_way_does_not_stay_in_line(
     relay, make_proxy, connect, direct, prefix
 ):
     proxy = await make_proxy(relay)
+    await (await Contender.on(direct, prefix)).acquire()
     a = await Contender.on(await connect(proxy), prefix)
     changes = direct.watch()
     await changes.create(a.key)

@@ -81,8 +81,8 @@ def comparable(document):
 
 
 class Twins:
-    def __init__(self, *sides):
-        self.sides = sides
+    def __init__(self, version, *sides):
+        self.version, self.sides = version, sides
 
     async def each(self, do):
         return await asyncio.gather(*map(do, self.sides))
@@ -123,15 +123,18 @@ class Twins:
 
 
 @pytest.mark.parametrize("kind", [Grpc, Json])
-async def test_locks_and_elections_answer_as_a_member_does(make_cluster, make_proxy, connect, kind):
+async def test_locks_and_elections_answer_as_a_member_does(
+    make_cluster, make_proxy, connect, etcd_version, kind
+):
     flags = ["--heartbeat-interval=50", "--election-timeout=1000"]
     one, other = await asyncio.gather(make_cluster(1, flags=flags), make_cluster(1, flags=flags))
     proxy = await make_proxy(other)
     twins = Twins(
+        etcd_version,
         *[
             kind(url, cluster, await connect(url), await connect(cluster.urls[0]))
             for url, cluster in ((one.urls[0], one), (proxy.url, other))
-        ]
+        ],
     )
     story = (locks, elections, bad_requests, asking_again, no_lease)
     for part in story:
@@ -170,7 +173,9 @@ async def locks(twins):
     expiring = await twins.queue_up("lock/lock", {"name": name, "lease": B})
     await twins.each(lambda side: side.witness.revoke(B))
     await same("lock/unlock", {"key": held["key"]})
-    await twins.agree(await expiring, "mutex: session is expired")
+    direct, proxied = await expiring
+    # 3.4.16 does not read the key again, and reports a win.
+    await twins.agree([proxied if twins.version == (3, 4) else direct, proxied], "mutex: session is expired")
     await same("lock/unlock", {"key": held["key"]})
 
 

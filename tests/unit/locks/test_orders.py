@@ -122,7 +122,9 @@ class Order:
             yield "late", lambda: serve(self.store, self.late.pop(self.rng.randrange(len(self.late))))
         if RIVAL in self.keys:
             yield "rival", lambda: self.store.apply(pb.TxnRequest(success=[delete_op(RIVAL)]))
-        if self.calls and not (self.current and isinstance(self.current.recipe, Unlock)):
+        # An Unlock that is given up before it has read the key cannot be told from one that was sent later.
+        current = self.current and self.current.recipe
+        if self.calls and not (isinstance(current, Unlock) and current._revision is None):
             yield "client", self.call
 
     def is_safe(self):
@@ -149,7 +151,7 @@ def withdrawal_deletes_by_name(patch):
 
 def key_adopted_in_first_place_is_withdrawn(patch):
     def left(lock, now):
-        lock._wrote_in_first_place = False
+        lock._wrote_in_first_place, lock._has_waited = False, True
         return real(lock, now)
 
     real = Lock.left

@@ -70,6 +70,35 @@ def test_a_late_withdrawal_misses_a_key_that_reaches_first_place_under_it(etcd):
     assert KEY in etcd.history[-1]
 
 
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_call_that_never_waited_withdraws_its_key_only_from_behind_another(etcd, has_rival):
+    """A member deletes nothing then, so the client may go on to win with the key through a Mutex."""
+    if not has_rival:
+        etcd.do(delete_op(RIVAL))
+    lock = Lock(REQUEST, Caller())
+    (creation,) = lock.answered(serve(etcd, lock.begin(0)[0]), 0)
+    withdrawal = lock.left(0)
+    assert withdrawal.begin(0) == []
+    (done,) = etcd.follow(withdrawal, [creation])
+    assert (KEY in etcd.history[-1], bool(done.problem)) == (not has_rival, not has_rival)
+
+
+def test_an_unlock_does_not_follow_its_key_into_the_next_turn(etcd):
+    etcd.do(put_op(KEY))
+    unlock = Unlock(UNLOCK, Caller())
+    deletion = unlock.answered(serve(etcd, unlock.begin(0)[0]), 0)
+    etcd.do(put_op(KEY))
+    assert etcd.follow(unlock, deletion) == [outcomes.OUTCOME_UNKNOWN]
+    assert KEY in etcd.history[-1]
+
+
+def test_no_revision_from_before_a_restore_is_used_after_it(etcd):
+    assert [type(step) for step in etcd.waiter().left(0).history_changed(0)] == [Done]
+    lock = etcd.waiter()
+    lock.history_changed(0)
+    assert lock.left(0).begin(0) == [Done()]
+
+
 def test_a_win_after_the_deadline_is_withdrawn(etcd):
     lock = etcd.waiter(deadline=1)
     etcd.do(delete_op(RIVAL))

@@ -30,11 +30,12 @@ from etcd_retry_proxy._core.locks.recipe import (
     passes,
     refusal,
 )
-from etcd_retry_proxy._core.locks.withdrawal import Withdrawal
+from etcd_retry_proxy._core.locks.withdrawal import IN_DOUBT, MAY_BE_HELD, Withdrawal
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.retry.outcomes import DEADLINE_PASSED
 from etcd_retry_proxy._core.retry.patience import has_given_up
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
+from etcd_retry_proxy._core.timing import NEVER
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 SESSION_EXPIRED: Final = refusal("mutex: session is expired")
@@ -60,11 +61,16 @@ class Lock(Recipe):
         self._writer = replace(caller, deadline=caller.deadline and caller.deadline + _OUTLIVES_SECONDS)
         self._line = Line(self._request.name)
         self._awaits = _Awaits.SIGHT
+        self._forget()
+
+    def _forget(self) -> None:
         self._created = 0
         """The key's `create_revision`, as last read or written."""
         self._joined: pb.Header | None = None
         """That of this call's first write."""
         self._claim = 0
+        self._has_waited = False
+        """Another key has stood ahead of the claim."""
         self._wrote_in_first_place = False
         self._doubt: Failure | None = None
         """How a write was lost from sight, until a later one has been answered."""
@@ -88,6 +94,7 @@ class Lock(Recipe):
             self._claim, self._doubt = written.header.revision, None
             self._joined = self._joined or written.header
             self._wrote_in_first_place = self._awaits is _Awaits.ADOPTION_IN_FIRST_PLACE
+            self._has_waited |= self._awaits is _Awaits.ADOPTION
             if self._awaits is _Awaits.CREATION:
                 self._created = self._claim
         return self._look()
@@ -110,20 +117,24 @@ class Lock(Recipe):
     def woke(self, now: float) -> list[Step]:
         return self._look()
 
+    def history_changed(self, now: float) -> list[Step]:
+        self._forget()
+        return self.begin(now)
+
     def left(self, now: float) -> Recipe | None:
         self._writer.has_left = True
-        if self._wrote_in_first_place:
-            return None
-        # If the proxy itself was paused, the caller has been gone for longer than we have known.
-        left_at = min(now, self._caller.deadline or now)
+        if self._wrote_in_first_place or self._awaits is _Awaits.ADOPTION_IN_FIRST_PLACE:
+            return Withdrawal(self._line, self._key, self._patient, otherwise=MAY_BE_HELD)
+        has_waited = self._has_waited or self._awaits is _Awaits.ADOPTION
         return Withdrawal(
             self._line,
             self._key,
-            self._claim,
             self._patient,
-            left_at,
+            claim=self._claim,
             is_claiming=self._awaits in (_Awaits.CREATION, _Awaits.ADOPTION),
-            in_doubt=self._doubt is not None,
+            # If the proxy itself was paused, the caller has been gone for longer than we have known.
+            waited_until=min(now, self._caller.deadline or now) if has_waited else NEVER,
+            otherwise=IN_DOUBT if self._doubt else "",
         )
 
     @property
@@ -148,6 +159,7 @@ class Lock(Recipe):
             self._claim = 0
             return [self._if_key_is_lost]
         if sight.ahead is not None:
+            self._has_waited = True
             return [line.watch_key(sight.ahead.key, sight.header.revision, self._patient, puts=False)]
         if own.mod_revision == self._claim or self._wrote_in_first_place:
             return [Reply(self._victory(sight.header))]

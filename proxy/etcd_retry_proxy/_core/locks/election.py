@@ -44,6 +44,9 @@ class Leader(Recipe):
     def begin(self, now: float) -> list[Step]:
         return [self._line.read_first(self._caller)]
 
+    def history_changed(self, now: float) -> list[Step]:
+        return self.begin(now)
+
     def answered(self, reply: bytes, now: float) -> list[Step]:
         read = pb.RangeResponse.FromString(reply)
         return [Reply(_announcement(read.header, read.kvs[0])) if read.kvs else NO_LEADER]
@@ -61,6 +64,10 @@ class Observe(Recipe):
 
     def begin(self, now: float) -> list[Step]:
         return [self._line.read_first(self._caller)]
+
+    def history_changed(self, now: float) -> list[Step]:
+        self._leader = None
+        return self.begin(now)
 
     def woke(self, now: float) -> list[Step]:
         return self.begin(now)

@@ -74,6 +74,10 @@ class Recipe:
     def woke(self, now: float) -> list[Step]:
         raise NotImplementedError
 
+    def history_changed(self, now: float) -> list[Step]:
+        """etcd was restored. Revisions will repeat, so nothing that names an old one may be sent."""
+        return [outcomes.OUTCOME_UNKNOWN]
+
     def left(self, now: float) -> "Recipe | None":
         """The call has ended without a reply. Returns what goes on in its place, with any open `Ask`."""
         return None

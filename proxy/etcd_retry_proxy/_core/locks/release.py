@@ -30,7 +30,8 @@ class _Release(Recipe):
         self._created = created
         """The `create_revision` of the key to delete. None stands for the one that is found."""
         self._awaits = _Awaits.KEY
-        self._has_tried = False
+        self._revision: int | None = None
+        """The `mod_revision` that was read first, or 0 if there was nothing to delete."""
         self._doubts = 0
 
     def begin(self, now: float) -> list[Step]:
@@ -59,10 +60,14 @@ class _Release(Recipe):
         if self._created is None:
             self._created = found.create_revision
         revision = found.mod_revision if found.create_revision == self._created else 0
-        if self._has_tried and not revision:
-            return [_reply(read.header)]
+        if self._revision is not None:
+            if not (revision and self._revision):
+                return [_reply(read.header)]
+            if revision != self._revision:
+                # The caller may have given this call up unnoticed, and won again. If not, it asks again.
+                return [outcomes.OUTCOME_UNKNOWN]
         # With revision 0 this changes nothing, but etcd still judges the caller's right to delete.
-        self._awaits, self._has_tried = _Awaits.DELETION, True
+        self._awaits, self._revision = _Awaits.DELETION, revision
         return [line.delete(self._key, revision, self._caller)]
 
 
@@ -71,7 +76,7 @@ class Unlock(_Release):
         super().__init__(pb.UnlockRequest.FromString(request).key, None, caller)
 
     def failed(self, failure: Failure, now: float) -> list[Step]:
-        # A plain delete needs no right to read, and older releases refuse every Txn once they are full.
+        # A plain delete needs no right to read, and is not subject to the quota, as a Txn can be.
         may_not_read = self._awaits is _Awaits.KEY and failure.message == outcomes.PERMISSION_DENIED
         is_full = self._awaits is _Awaits.DELETION and failure.message == outcomes.NO_SPACE
         if (may_not_read or is_full) and not self._doubts:

@@ -2,8 +2,9 @@
 
 Any later call through a proxy writes the key, which makes this delete miss. A direct Lock and clientv3's
 Mutex take over their lease's key without writing it, so nothing shows that they have won with it. Therefore a
-key is deleted wherever it stands only for as long as a member would go on trying that. From then on it is
-deleted only while another key stands ahead of it, when nobody can hold it.
+key is deleted wherever it stands only when a member would do that: if its call has waited behind another
+key, and for as long as the member would go on trying. Otherwise it is deleted only while another key stands
+ahead of it, when nobody can hold it.
 """
 
 from dataclasses import replace
@@ -14,10 +15,13 @@ from etcd_retry_proxy._core.locks import line
 from etcd_retry_proxy._core.locks.line import Line, Sight
 from etcd_retry_proxy._core.locks.recipe import Done, Pause, Recipe, Step, leaves_doubt, passes
 from etcd_retry_proxy._core.rpc import Caller, Failure
+from etcd_retry_proxy._core.timing import NEVER
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 PROMPT_SECONDS: Final = 7.0
 """etcd's own request timeout, at its default settings."""
+IN_DOUBT: Final = "the outcome of its write is unknown"
+MAY_BE_HELD: Final = "it stands first, and another call with the same lease may hold the lock"
 
 
 class _Awaits(Enum):
@@ -31,20 +35,20 @@ class Withdrawal(Recipe):
         self,
         of: Line,
         key: bytes,
-        claim: int,
         caller: Caller,
-        left_at: float,
         *,
-        is_claiming: bool,
-        in_doubt: bool,
+        claim: int = 0,
+        is_claiming: bool = False,
+        waited_until: float = NEVER,
+        otherwise: str = "",
     ) -> None:
         """With `is_claiming`, the write of a claim is still open, and its answer comes here.
 
-        With `in_doubt`, one was lost from sight. `claim` is 0 if none is known.
+        `otherwise` is the problem to report if there is no claim to withdraw.
         """
-        self._in_doubt = in_doubt
         self._line, self._key, self._claim, self._caller = of, key, claim, caller
-        self._prompt_until = left_at + PROMPT_SECONDS
+        self._otherwise = otherwise
+        self._prompt_until = waited_until + PROMPT_SECONDS
         self._awaits = _Awaits.CLAIM if is_claiming else _Awaits.DELETION
 
     def begin(self, now: float) -> list[Step]:
@@ -62,17 +66,20 @@ class Withdrawal(Recipe):
 
     def failed(self, failure: Failure, now: float) -> list[Step]:
         if self._awaits is _Awaits.CLAIM:
-            self._in_doubt |= leaves_doubt(failure)
+            # A key that could be found now may be a later call's.
+            self._otherwise = IN_DOUBT if leaves_doubt(failure) else self._otherwise
             return self._try(now)
         return [Pause()] if passes(failure) else [Done(failure.message)]
 
     def woke(self, now: float) -> list[Step]:
         return self._try(now)
 
+    def history_changed(self, now: float) -> list[Step]:
+        return [Done("etcd was restored")]
+
     def _try(self, now: float) -> list[Step]:
         if not self._claim:
-            # A key that could be found now may be a later call's.
-            return [Done("the outcome of its write is unknown" if self._in_doubt else "")]
+            return [Done(self._otherwise)]
         if now < self._prompt_until:
             self._awaits = _Awaits.DELETION
             return [line.delete(self._key, self._claim, replace(self._caller, deadline=self._prompt_until))]
@@ -83,6 +90,6 @@ class Withdrawal(Recipe):
         if sight.own is None or sight.own.mod_revision != self._claim:
             return [Done()]
         if sight.ahead is None:
-            return [Done("it reached first place while etcd was out of reach, and may be held")]
+            return [Done(MAY_BE_HELD)]
         self._awaits = _Awaits.DELETION
         return [line.delete(self._key, self._claim, self._caller, behind=sight.ahead)]
