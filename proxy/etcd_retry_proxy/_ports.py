@@ -45,7 +45,7 @@ class Upstream(Protocol):
         """End the call. Its sink hears nothing more."""
 
     def keep_open(self) -> None:
-        """Exempt the call from `Link.abandon`, as a Lock or a Campaign must be."""
+        """Exempt the call from `Link.abandon`: it is a write whose outcome only its answer can tell."""
 
 
 Cutter = Callable[[bytes], Cut]

@@ -139,7 +139,7 @@ async def _serve(settings: Settings) -> None:
             http.stop_accepting()
             await first_of(_drain(proxy, listener, http), stop.wait(), asyncio.sleep(settings.drain_timeout))
             await asyncio.gather(listener.close(), http.close())
-            await proxy.remove_slots()
+            await proxy.tidy_up()
             for task in background:
                 task.cancel()
         log.info("stopped")

@@ -474,7 +474,7 @@ async def test_call_on_a_lost_link_can_be_cancelled(client):
 async def test_abandoning_fails_every_call_but_those_kept_open(client, service):
     kept = client.call(HOLD)
     kept.upstream.keep_open()
-    lock = await service.next()
+    write = await service.next()
     others = client.call(HOLD), client.stream()
     handlers = [await service.next() for _ in others]
     client.link.abandon()
@@ -483,8 +483,8 @@ async def test_abandoning_fails_every_call_but_those_kept_open(client, service):
     await asyncio.wait_for(client.link.lost(), PATIENCE)
     assert verdict(await client.call(ECHO)) == NEVER_SENT
     await soon(lambda: all("cancel" in handler.events for handler in handlers))
-    lock.client.reply(b"locked")
-    assert (await kept, lock.events) == (b"locked", [])
+    write.client.reply(b"written")
+    assert (await kept, write.events) == (b"written", [])
 
 
 async def test_closing_a_link_waits_for_its_calls(client, service):

@@ -7,7 +7,6 @@ from h2.errors import ErrorCodes
 from hyperframe.frame import HeadersFrame, SettingsFrame
 
 from etcd_retry_proxy._asking import ask
-from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.retry.outcomes import ANSWER, verdict_of
 from etcd_retry_proxy._core.rpc import Code
 from etcd_retry_proxy._transport.native import limits
@@ -28,7 +27,7 @@ def meet(start):
 async def test_metadata_past_the_members_own_limit_fails_its_call_alone(meet):
     _, client, wire = await meet({6: 2000})
     failure = await client.call(ECHO, metadata=(("token", "x" * 1700),))
-    assert (failure.code, verdict_of(failure, Safety.WRITE)) == (Code.RESOURCE_EXHAUSTED, ANSWER)
+    assert (failure.code, verdict_of(failure)) == (Code.RESOURCE_EXHAUSTED, ANSWER)
     client.call(ECHO, metadata=(("token", "x" * 1550),), deadline=now() + 90_000)
     sent = await wire.next_of(HeadersFrame)
     assert 1900 < sum(len(name) + len(value) + 32 for name, value in sent.fields.items()) <= 2000
@@ -151,7 +150,7 @@ async def test_connection_is_replaced_when_its_stream_ids_run_out(meet):
 
 
 async def test_late_answers_to_cancelled_calls_never_close_the_connection(meet):
-    """It may carry writes, or a lock."""
+    """It may carry writes."""
     _, client, wire = await meet()
     cancelled = client.call(ECHO)
     late = w.reply(await wire.next_request())

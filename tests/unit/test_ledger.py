@@ -22,11 +22,11 @@ EXPIRED = Failure(Code.DEADLINE_EXCEEDED, "context deadline exceeded")
 NO_SPACE = Failure(Code.RESOURCE_EXHAUSTED, outcomes.NO_SPACE)
 
 
-def end(ledger, result, safety=Safety.TXN):
+def end(ledger, result):
     if isinstance(result, Reply):
         ledger.answered(result)
     else:
-        ledger.failed(result, outcomes.verdict_of(result, safety))
+        ledger.failed(result, outcomes.verdict_of(result))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_error_from_inside_an_unlisted_method_proves_nothing():
 
 def test_messages_are_matched_whole():
     longer = Failure(Code.UNAVAILABLE, outcomes.NO_LEADER + " yet")
-    assert outcomes.verdict_of(longer, Safety.WRITE).outcome is outcomes.Outcome.UNKNOWN
+    assert outcomes.verdict_of(longer).outcome is outcomes.Outcome.UNKNOWN
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ class StreamedList(PlainStream):
         if failure is outcomes.STALE_REPLY:
             self.context.members.answered_stale(source.links.member)
         elif failure is not None:
-            verdict = outcomes.verdict_of(failure, methods.Safety.REPEATABLE)
+            verdict = outcomes.verdict_of(failure)
             self.context.members.attempt_failed(source.links.member, verdict)
 
     def _set_alarm(self, when: float) -> None:

@@ -81,7 +81,8 @@ class Proxy:
         while context.unanswered or any(streams[method.name] for method in methods.TRANSFERS):  # noqa: ASYNC110 - an event would cost every call something.
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
-    async def remove_slots(self) -> None:
+    async def tidy_up(self) -> None:
+        """Take out of etcd what the proxy has put there: the keys of waiting locks, and its slots."""
         await self._locks.close()
         if self._slots is not None:
             await self._slots.close()

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from etcd_retry_proxy._asking import ask, first_message
 from etcd_retry_proxy._core import metadata as md
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.retry.methods import RANGE, WATCH, Safety
+from etcd_retry_proxy._core.retry.methods import RANGE, WATCH
 from etcd_retry_proxy._core.retry.outcomes import ANSWER, verdict_of
 from etcd_retry_proxy._core.rpc import Caller, Metadata, RpcError
 from etcd_retry_proxy._ports import Link
@@ -27,7 +27,7 @@ def was_answered(error: RpcError) -> bool:
 
     It checks a read's rights only after the quorum round, so such a read passed.
     """
-    return verdict_of(error.failure, Safety.REPEATABLE) is ANSWER
+    return verdict_of(error.failure) is ANSWER
 
 
 @dataclass(eq=False, slots=True)

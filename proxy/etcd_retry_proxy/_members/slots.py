@@ -9,7 +9,7 @@ from typing import Final
 
 from etcd_retry_proxy._core.records import Problem
 from etcd_retry_proxy._core.retry import methods, outcomes, receipts
-from etcd_retry_proxy._core.retry.methods import Method, Safety
+from etcd_retry_proxy._core.retry.methods import Method
 from etcd_retry_proxy._core.retry.outcomes import Outcome
 from etcd_retry_proxy._core.retry.receipts import Skip, Slot
 from etcd_retry_proxy._core.retry.slots import Slots
@@ -143,7 +143,7 @@ class SlotKeeper:
         try:
             reply = await self.login.call(_CREATE, receipts.create_slots(keys, slots.lease_id))
         except RpcError as error:
-            if outcomes.verdict_of(error.failure, Safety.WRITE).outcome is Outcome.UNKNOWN:
+            if outcomes.verdict_of(error.failure).outcome is Outcome.UNKNOWN:
                 slots.retired += keys
             raise
         if pb.TxnResponse.FromString(reply).succeeded:
@@ -160,7 +160,7 @@ class SlotKeeper:
         if failure.message in (outcomes.TOO_MANY_OPS, outcomes.TOO_LARGE) and self._batch > 1:
             self._batch //= 2
             return 0
-        if outcomes.verdict_of(failure, Safety.REPEATABLE).passes:
+        if outcomes.verdict_of(failure).passes:
             return 0 if failure is outcomes.OUTCOME_UNKNOWN else _AFTER_ERROR_SECONDS
         denied = failure.message == outcomes.PERMISSION_DENIED or failure.message in outcomes.TOKEN_ERRORS
         full = failure.message == outcomes.NO_SPACE

@@ -31,7 +31,7 @@ def report(ledger, result):
     if isinstance(result, Reply):
         ledger.answered(result)
     else:
-        ledger.failed(result, outcomes.verdict_of(result, Safety.TXN))
+        ledger.failed(result, outcomes.verdict_of(result))
 
 
 class DefaultMode(World):

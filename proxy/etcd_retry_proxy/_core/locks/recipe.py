@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Final
 
 from etcd_retry_proxy._core.retry import outcomes
-from etcd_retry_proxy._core.retry.methods import Method, Safety
+from etcd_retry_proxy._core.retry.methods import Method
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -100,12 +100,12 @@ def as_etcd_words_it(failure: Failure) -> Failure:
 
 def passes(failure: Failure) -> bool:
     """Whether the same call could fare better later."""
-    return outcomes.verdict_of(failure, Safety.WRITE).passes
+    return outcomes.verdict_of(failure).passes
 
 
 def leaves_doubt(failure: Failure) -> bool:
     """Whether a write was lost from sight, so that it may have applied or still may."""
     if failure in (outcomes.CALLER_GAVE_UP, outcomes.DEADLINE_PASSED):
         return False  # These end only a write that is in no doubt.
-    verdict = outcomes.verdict_of(failure, Safety.WRITE)
+    verdict = outcomes.verdict_of(failure)
     return verdict.passes and verdict.outcome is outcomes.Outcome.UNKNOWN

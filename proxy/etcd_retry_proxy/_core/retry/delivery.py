@@ -190,7 +190,6 @@ class Delivery:
     def _judge(self, attempt: Attempt, failure: Failure) -> Verdict:
         """The table's verdict, but for the refusals whose meaning depends on the member or the call."""
         message, member, cluster = failure.message, attempt.member, self._world.cluster
-        safety = Safety.REPEATABLE if attempt.is_check else self.plan.safety
         if message == outcomes.NOT_LEADER and member.id != cluster.leader_id and member is self._target():
             return outcomes.ANSWER  # We have no way to the leader, so this would never change.
         if message == outcomes.NO_LEADER and self.method is methods.MEMBER_PROMOTE:
@@ -209,7 +208,7 @@ class Delivery:
             if self._may_know_token():
                 return outcomes.TOKEN_UNKNOWN_THERE
             self._token_refused_by = self._token_refused_by[:-1]
-        return outcomes.verdict_of(failure, safety)
+        return outcomes.verdict_of(failure)
 
     # Steps
 

@@ -10,7 +10,6 @@ from typing import Final, TypeVar
 
 from etcd_retry_proxy._core import records
 from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -187,7 +186,7 @@ class Join:
         self, failure: Failure, cause: Failure | None, listed: pb.MemberListResponse | None
     ) -> _Steps[None]:
         self.in_doubt = True
-        if listed is None or not outcomes.verdict_of(failure, Safety.WRITE).passes:
+        if listed is None or not outcomes.verdict_of(failure).passes:
             raise RpcError(failure)
         self._why_again = outcomes.reason_of(cause or failure)
         self._before_doubt = self._before_doubt or listed
@@ -222,7 +221,7 @@ class Join:
         result = yield Ask(methods.MEMBER_LIST, _LIST, _LINEARIZABLE)
         if result.failure is None:
             return pb.MemberListResponse.FromString(result.reply)
-        if outcomes.verdict_of(result.failure, Safety.REPEATABLE) is outcomes.ANSWER:
+        if outcomes.verdict_of(result.failure) is outcomes.ANSWER:
             return None
         raise RpcError(result.failure)
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Final
 
-from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin
 
 
@@ -155,7 +154,7 @@ _UNREAD: Final = (
 )
 
 
-def verdict_of(failure: Failure, safety: Safety) -> Verdict:
+def verdict_of(failure: Failure) -> Verdict:
     if failure.never_sent:
         return NEVER_SENT
     if failure is STALE_REPLY:
@@ -202,7 +201,7 @@ def as_unknown(failure: Failure) -> Failure:
 
     Go's clientv3 resends any write on CANCELLED or DEADLINE_EXCEEDED, and on several messages.
     """
-    verdict = verdict_of(failure, Safety.WRITE)
+    verdict = verdict_of(failure)
     etcds_own_timeout = verdict is _TIMED_OUT and failure.code is Code.UNAVAILABLE
     must_be_seen = verdict.outcome is Outcome.UNKNOWN and not verdict.passes
     if etcds_own_timeout or (must_be_seen and failure.code not in _TRANSPORT_CODES):
@@ -212,7 +211,7 @@ def as_unknown(failure: Failure) -> Failure:
 
 def of_unlisted_method(failure: Failure) -> Failure:
     """What to tell the caller of a method that we do not know, which may be a write."""
-    verdict = verdict_of(failure, Safety.WRITE)
+    verdict = verdict_of(failure)
     # A method that makes inner calls gives their errors the code UNKNOWN, and one may follow a write.
     from_within = failure.code is Code.UNKNOWN and verdict.passes
     return as_unknown(failure) if from_within or verdict.outcome is Outcome.UNKNOWN else failure
@@ -224,4 +223,4 @@ def of_broken_reply(failure: Failure) -> Failure:
 
 
 def reason_of(failure: Failure) -> str:
-    return failure.reason or verdict_of(failure, Safety.WRITE).reason
+    return failure.reason or verdict_of(failure).reason

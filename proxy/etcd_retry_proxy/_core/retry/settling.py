@@ -14,7 +14,6 @@ from typing import Final
 
 from etcd_retry_proxy._core.records import Resolution
 from etcd_retry_proxy._core.retry import outcomes, receipts
-from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.retry.outcomes import Outcome
 from etcd_retry_proxy._core.retry.receipts import Fence, Skip, Slot, Write
 from etcd_retry_proxy._core.rpc import Failure, Origin, Reply
@@ -126,7 +125,7 @@ class Copy:
         if not in_doubt:
             self.resolution = Resolution.NOT_APPLIED
             # An error from applying the Txn may be one member's alone, and so may the slot's state.
-            refused_early = outcomes.verdict_of(failure, Safety.WRITE).outcome is Outcome.NOT_APPLIED
+            refused_early = outcomes.verdict_of(failure).outcome is Outcome.NOT_APPLIED
             if refused_early or failure.origin is Origin.PROXY:
                 self._slot_value = self.slot.value
             skip = receipts.SKIP_BY_REFUSAL.get(failure.message)
@@ -166,7 +165,7 @@ class Copy:
         if failure.message == outcomes.NO_SPACE and self._fence is Fence.PUT:
             return self._settle(Fence.DELETE)
         # A full hold queue or an empty budget ends the proxy's own calls too. This one is worth repeating.
-        if outcomes.verdict_of(failure, Safety.REPEATABLE).passes:
+        if outcomes.verdict_of(failure).passes:
             return self._settle(self._fence, _ASK_AGAIN_SECONDS)
         return self.inquiry_failed()
 
@@ -183,7 +182,7 @@ class Copy:
     def read_back_failed(self, step: ReadBack, failure: Failure) -> Step | None:
         if self._denial is not None and failure.message == outcomes.PERMISSION_DENIED:
             return SendBare(Skip.PERMISSION_DENIED)
-        if outcomes.verdict_of(failure, Safety.REPEATABLE).passes:
+        if outcomes.verdict_of(failure).passes:
             return ReadBack(step.request, _ASK_AGAIN_SECONDS)
         return self.inquiry_failed()
 
@@ -198,7 +197,7 @@ class Copy:
 
     def _never_applies(self) -> Step:
         self.resolution, failure = Resolution.NOT_APPLIED, self._failure
-        if failure is None or outcomes.verdict_of(failure, Safety.WRITE).passes:
+        if failure is None or outcomes.verdict_of(failure).passes:
             return SendAgain("fenced", self._lost_slots)
         # Wrapping it again would meet the same error.
         return SendBare(Skip.NO_SPACE if failure.message == outcomes.NO_SPACE else Skip.NO_SLOT)

@@ -27,7 +27,7 @@ from etcd_retry_proxy._core.records import StreamResumed
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.budget import backoff_seconds
 from etcd_retry_proxy._core.retry.delivery import World
-from etcd_retry_proxy._core.retry.methods import WATCH, Method, Safety
+from etcd_retry_proxy._core.retry.methods import WATCH, Method
 from etcd_retry_proxy._core.retry.patience import last_moment
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
 from etcd_retry_proxy._core.streams import base, steps
@@ -194,7 +194,7 @@ class Lifecycle:
             # Only a simple token can be good where the stream was and bad where the proxy has taken it.
             our_doing = failure.message == outcomes.INVALID_TOKEN and self._served_by not in (None, member)
             self._stream_refused(member, outcomes.REOPEN if our_doing else failure, now)
-        elif (verdict := outcomes.verdict_of(failure, Safety.REPEATABLE)).passes:
+        elif (verdict := outcomes.verdict_of(failure)).passes:
             verdict = _MEMBER_LOST if verdict is outcomes.CONNECTION_LOST else verdict
             self._back_off(verdict.reason, None if member.ejected else steps.Report(member, verdict), now)
         else:

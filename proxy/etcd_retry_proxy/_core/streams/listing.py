@@ -20,7 +20,6 @@ from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.budget import backoff_seconds
 from etcd_retry_proxy._core.retry.delivery import Delivery, World
-from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.retry.patience import TRANSFER_SECONDS, has_given_up, limit_of
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
 from etcd_retry_proxy._core.streams.chunks import outline_of
@@ -240,7 +239,7 @@ class Listing:
         assert member is not None
         if failure is None:
             return [End(None if place.complete else outcomes.REOPEN)]
-        if outcomes.verdict_of(failure, Safety.REPEATABLE).passes:
+        if outcomes.verdict_of(failure).passes:
             return [Close(failure), End(None)] if place.complete else self._broke(failure, now)
         if failure.code is Code.UNIMPLEMENTED and place.begun:
             self._member = None
@@ -341,4 +340,4 @@ class Listing:
 
 
 def _is_refusal(failure: Failure) -> bool:
-    return failure.origin is Origin.ETCD and not outcomes.verdict_of(failure, Safety.REPEATABLE).passes
+    return failure.origin is Origin.ETCD and not outcomes.verdict_of(failure).passes

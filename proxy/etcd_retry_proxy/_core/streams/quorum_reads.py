@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict, verdict_of
 from etcd_retry_proxy._core.rpc import Failure, Reply
 from etcd_retry_proxy._core.streams.lifecycle import WRONG_CLUSTER, Shared
@@ -81,7 +80,7 @@ class QuorumReads(Generic[S]):
             # etcd checks a read's rights only after the quorum round.
             header = pb.Header(revision=self._seen_revision)
         else:
-            return self._failed(verdict_of(result, Safety.REPEATABLE), now)
+            return self._failed(verdict_of(result), now)
         if header.cluster_id not in (0, self._member.report.cluster_id):
             return self._failed(WRONG_CLUSTER, now)
         if header.revision < self._seen_revision:

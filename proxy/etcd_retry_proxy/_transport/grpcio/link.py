@@ -29,7 +29,7 @@ _OPTIONS: Final = (
     ("grpc.use_local_subchannel_pool", 1),
     # gRPC would send a call again after REFUSED_STREAM, which HAProxy says of requests that it has forwarded.
     ("grpc.enable_retries", 0),
-    # No timer may close a connection, because etcd deletes the key of a Lock whose connection closes.
+    # No timer may close a connection: the link checks judge it, and a write may still be answered on it.
     ("grpc.client_idle_timeout_ms", _NEVER_MS),
     ("grpc.keepalive_time_ms", _NEVER_MS),
     ("grpc.keepalive_timeout_ms", _NEVER_MS),
