@@ -339,19 +339,19 @@ def test_connection_is_dead_only_if_the_member_answers_on_another_long_after():
     story = Story()
     member, asked_at = story.members[1], story.now
     story.run(1)
-    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1)
+    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1, timing=Timing())
     story.run(0.5)
-    assert silence.is_dead(member, asked_at, heard_at=asked_at - 1)
-    assert not silence.is_dead(member, asked_at, heard_at=asked_at + 0.1)
+    assert silence.is_dead(member, asked_at, heard_at=asked_at - 1, timing=Timing())
+    assert not silence.is_dead(member, asked_at, heard_at=asked_at + 0.1, timing=Timing())
 
     # A frozen member answers on neither, and when it thaws, one connection has to be first.
     story.delay([1])
     asked_at = story.now
     story.run(10)
-    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1)
+    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1, timing=Timing())
     story.delay([1], seconds=0)
     story.run(0.3)
-    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1)
+    assert not silence.is_dead(member, asked_at, heard_at=asked_at - 1, timing=Timing())
 
 
 def test_one_lucky_read_among_slow_ones_neither_ejects_a_member_nor_draws_hedges():

@@ -4,7 +4,7 @@ import pytest
 
 from etcd_retry_proxy._core import incidents
 from etcd_retry_proxy._core import records as r
-from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.incidents import Incidents, Kind
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Code, Failure

@@ -158,6 +158,8 @@ class Call:
             self._broke(error, asker)
 
     def _send(self, attempt: Attempt) -> None:
+        if self.delivery.plan.may_be_long:
+            self._context.members.list_sent(self, attempt.sent_at)
         links = self._context.members.links_of(attempt.member)
         story, endpoint = self.delivery.story, attempt.member.endpoint
         if endpoint not in story.endpoints:
@@ -187,6 +189,8 @@ class Call:
             self._timer = None
         while self._open:
             self._open.pop().upstream.cancel()
+        if self.delivery.plan.may_be_long:
+            self._context.members.list_ended(self)
         self.delivery.ended(now)
 
     def _broke(self, error: Exception, asker: Asker | None = None) -> None:

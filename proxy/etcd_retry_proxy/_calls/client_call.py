@@ -145,5 +145,7 @@ class StatusCall(ClientCall):
 
     def answer(self, result: Reply | Failure) -> None:
         if isinstance(result, Reply):
-            result = Reply(with_version_at_most(result.body, self.context.members.cluster.lowest_version))
+            result = Reply(
+                with_version_at_most(result.body, self.context.members.cluster.view.lowest_version)
+            )
         super().answer(result)

@@ -3,7 +3,6 @@
 import asyncio
 import traceback
 from random import Random
-from typing import Final
 
 from etcd_retry_proxy._calls.meter import Meter
 from etcd_retry_proxy._calls.open_calls import OpenCalls
@@ -15,9 +14,6 @@ from etcd_retry_proxy._core.retry.fallbacks import Fallbacks
 from etcd_retry_proxy._core.retry.outcomes import BUG
 from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.members import Members
-
-_LONGEST_ELECTION_SECONDS: Final = 10.0
-_BETWEEN_PROBES_SECONDS: Final = 2.0
 
 
 class Context:
@@ -47,8 +43,9 @@ class Context:
     @property
     def has_leader(self) -> bool:
         """Whether a leader has been proven within the retry window."""
-        window = max(self.settings.retry_window or _LONGEST_ELECTION_SECONDS, _BETWEEN_PROBES_SECONDS)
-        return self.members.cluster.has_leader(self.now(), window)
+        timing = self.settings.timing
+        window = max(self.settings.retry_window or timing.longest_election, timing.longest_overdue)
+        return self.now() - self.members.cluster.view.quorum_at < window
 
     def report_bug(self, error: Exception, where: str) -> Failure:
         """A bug ends one call, with the returned failure, and not the connection that the call shares."""

@@ -10,11 +10,11 @@ from etcd_retry_proxy._calls.awaiting import ask
 from etcd_retry_proxy._calls.call import Asker, Call
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._calls.context import Context
+from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.metadata import has_token
 from etcd_retry_proxy._core.records import CallEnded, Emit, ReceiptSkipped, Record, Retried, WriteDoubted
 from etcd_retry_proxy._core.retry import methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.delivery import Delivery
-from etcd_retry_proxy._core.retry.methods import Route
 from etcd_retry_proxy._core.retry.patience import inquiry_limit, limit_of
 from etcd_retry_proxy._core.retry.receipts import Skip, Slot, Write
 from etcd_retry_proxy._core.retry.settling import Copy, ReadBack, SendAgain, SendBare, Settle, Step
@@ -62,7 +62,7 @@ class _ReceiptedWrite(Asker):
         has_identity = write.needs_rights_check and bool(
             context.settings.cert or has_token(self._client.caller.metadata)
         )
-        obstacle = receipts.obstacle_in(context.world.cluster.members, write, has_identity=has_identity)
+        obstacle = receipts.obstacle_in(context.world.cluster.view.members, write, has_identity=has_identity)
         slot = obstacle or self._keeper.borrow()
         if isinstance(slot, Slot):
             self._send_copy(slot, now)
@@ -85,7 +85,7 @@ class _ReceiptedWrite(Asker):
             timer = context.loop.call_at(limit, self._look_again) if limit < math.inf else None
             self._waiting = now, timer
             self._keeper.waiting[self._look_again] = None
-        elif context.world.cluster.routes[Route.LEADER] is not None:
+        elif context.world.cluster.view.routes[Route.LEADER] is not None:
             self._send_bare(Skip.NO_SLOT)  # On a healthy cluster, the want of a slot must not fail a write.
         else:
             client.answer(outcomes.HOLD_FULL if now < limit else failure)

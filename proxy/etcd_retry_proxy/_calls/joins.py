@@ -126,7 +126,7 @@ class _JoinCall:
     async def _follow_up(self, seconds: float) -> Failure | None:
         members, member = self._context.members, self._last_member
         # Behind a balancer, the later call could take another path.
-        if member is None or member.behind_balancer or member not in members.cluster.members:
+        if member is None or member.behind_balancer or member not in members.cluster.view.members:
             return outcomes.OUTCOME_UNKNOWN
         links = members.links_of(member)
         try:

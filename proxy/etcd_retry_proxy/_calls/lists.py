@@ -8,7 +8,7 @@ from etcd_retry_proxy._calls.call import Call, Sent
 from etcd_retry_proxy._calls.client_stream import OnEnd, PlainStream
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
-from etcd_retry_proxy._core.cluster.slowness import LONG_REPLY_BYTES
+from etcd_retry_proxy._core.cluster.latency import LONG_REPLY_BYTES
 from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Delivery
@@ -127,12 +127,12 @@ class StreamedList(PlainStream):
         source.upstream.half_close()
         if not self.client.writable:
             source.upstream.pause()
-        self.context.world.cluster.list_sent(self, now)
+        self.context.members.list_sent(self, now)
 
     def _send(self, step: Send) -> None:
         context, source, now = self.context, self._source, self.context.now()
         assert source is not None
-        context.world.cluster.list_ended(self)
+        context.members.list_ended(self)
         self._bytes += len(step.chunk)
         if self._bytes > LONG_REPLY_BYTES:
             context.members.long_reply(source.awaited_since, len(step.chunk))
@@ -150,7 +150,7 @@ class StreamedList(PlainStream):
         if source is None:
             return
         source.upstream.cancel()
-        self.context.world.cluster.list_ended(self)
+        self.context.members.list_ended(self)
         if failure is outcomes.STALE_REPLY:
             self.context.members.answered_stale(source.links.member)
         elif failure is not None:

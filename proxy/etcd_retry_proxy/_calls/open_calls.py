@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import Final, Protocol
 
-from etcd_retry_proxy._core.retry.methods import Route
+from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._members.members import Members
 
@@ -63,7 +63,7 @@ class OpenCalls:
         self._plan_sweep(now)
         if late:
             return  # It is the proxy that is slow, and the replies may be waiting to be read.
-        sent_before, old = now - members.cluster.overdue_seconds, []
+        sent_before, old = now - members.cluster.view.overdue_seconds, []
         for call in self._calls:
             if call.started_at > sent_before:
                 break
@@ -72,6 +72,6 @@ class OpenCalls:
         hedgeable = [call for call in old if call.sweep(sent_before, waits)]
         for (links, write), sent_at in waits.items():
             members.overdue(links, links.calls, sent_at, write=write)
-        if members.cluster.routes[Route.SECOND] is not None:
+        if members.cluster.view.routes[Route.SECOND] is not None:
             for call in hedgeable:
                 call.wake()

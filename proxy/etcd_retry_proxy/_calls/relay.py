@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
-from etcd_retry_proxy._core.retry.methods import Route
+from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.retry.outcomes import REOPEN
 from etcd_retry_proxy._core.retry.patience import REPLACEABLE_TRANSFER_SECONDS, TRANSFER_SECONDS
 from etcd_retry_proxy._core.rpc import Failure

@@ -100,7 +100,7 @@ class Proxy:
 
     def version(self) -> str:
         """The lowest of the members' versions. Empty while none is known."""
-        return ".".join(map(str, self._context.members.cluster.lowest_version))
+        return ".".join(map(str, self._context.members.cluster.view.lowest_version))
 
     def levels(self) -> Levels:
         context = self._context

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.rpc import Failure
 
 

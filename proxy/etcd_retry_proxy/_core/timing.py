@@ -48,6 +48,11 @@ class Timing:
     longest_election: float = 12
     """With an election timeout of 5 s. Only after this is a loss reported while enough voters may be up."""
 
+    quiet_link: float = 1
+    """How long a connection may bring nothing before it is asked a cheap question."""
+    dead_link: float = 1.25
+    """Longer than TCP takes to get past two losses of one packet in a row."""
+
     # Latency
     latency_window: float = 5
     recent: float = 3

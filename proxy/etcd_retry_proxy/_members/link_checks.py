@@ -6,7 +6,6 @@ from typing import Final
 
 from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._core.cluster import silence
-from etcd_retry_proxy._core.cluster.member import OVERDUE_SECONDS
 from etcd_retry_proxy._core.retry.methods import HEALTH_CHECK
 from etcd_retry_proxy._core.rpc import Origin, RpcError
 from etcd_retry_proxy._members.links import MemberLinks, was_answered
@@ -27,11 +26,13 @@ async def until_dead(members: Members, links: MemberLinks, link: Link) -> None:
     now = members.loop.time
     due = links.check_due if link is links.calls else asyncio.Event()
     while True:
-        if (pause := link.heard_at + silence.QUIET_SECONDS - now()) > 0:
+        if (pause := link.heard_at + members.cluster.timing.quiet_link - now()) > 0:
             await wait_for_event(due, max(pause, _LOOK_SECONDS))
         else:
             await asyncio.sleep(_LOOK_SECONDS)
-        if now() - link.heard_at >= OVERDUE_SECONDS and not await _is_alive(members, links, link):
+        if now() - link.heard_at >= members.cluster.timing.overdue and not await _is_alive(
+            members, links, link
+        ):
             return
 
 
@@ -45,7 +46,7 @@ async def _is_alive(members: Members, links: MemberLinks, link: Link) -> bool:
                 asked_at = members.loop.time()
                 link.poke()
                 members.link_silent(links, link, silent=True)
-            elif silence.is_dead(links.member, asked_at, link.heard_at):
+            elif silence.is_dead(links.member, asked_at, link.heard_at, members.cluster.timing):
                 return False
             links.status_due.set()
     finally:
@@ -66,10 +67,10 @@ async def _hear_every_connection(link: Link, since: float) -> None:
         await asyncio.sleep(_LOOK_SECONDS / 5)
 
 
-async def carries_large_messages(link: Link) -> bool:
+async def carries_large_messages(link: Link, timeout: float) -> bool:
     """A path with a wrong MTU passes every probe, and loses the first real write."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(silence.DEAD_SECONDS):
+        async with asyncio.timeout(timeout):
             try:
                 await ask(link, _LARGE_PATH, _LARGE_REQUEST, (), None)
             except RpcError as error:

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Final
 
-from etcd_retry_proxy._core.cluster.member import NEVER
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.records import Problem
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Metadata, RpcError
+from etcd_retry_proxy._core.timing import NEVER
 from etcd_retry_proxy._members.links import was_answered
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._wire import etcd_pb2 as pb

@@ -138,6 +138,12 @@ class Members:
         self.refresh()
         link.abandon()
 
+    def list_sent(self, call: object, now: float) -> None:
+        self.cluster.lists.sent(call, now)
+
+    def list_ended(self, call: object) -> None:
+        self.cluster.lists.ended(call)
+
     def long_reply(self, sent_at: float, size: int) -> None:
         self.cluster.long_reply(sent_at, size, self._now())
 

@@ -96,7 +96,11 @@ class Prober:
     async def _try_path(self, link: Link) -> None:
         """A bad path is better than none, so it is refused only while others serve."""
         untested = self._cluster.endpoints[self._name].path_untested
-        if untested and self._can_be_spared() and not await carries_large_messages(link):
+        if (
+            untested
+            and self._can_be_spared()
+            and not await carries_large_messages(link, self._timing.dead_link)
+        ):
             raise ConnectionError(_ONLY_SMALL)
 
     def _can_be_spared(self) -> bool:

@@ -6,7 +6,7 @@ from logging import DEBUG, ERROR, INFO, WARNING
 from typing import Any, Final
 
 from etcd_retry_proxy._core import records as r
-from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.incidents import Incident, is_error
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._telemetry.logs import log

@@ -6,8 +6,8 @@ from typing import Final
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from etcd_retry_proxy._core.cluster.member import State
 from etcd_retry_proxy._core.cluster.precedence import USABLE
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Levels, MemberLevels, Quorum
 from etcd_retry_proxy._telemetry.call_counts import PREFIX
 from etcd_retry_proxy._telemetry.logs import log

@@ -2,7 +2,7 @@
 
 import random
 
-from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.streams.watch import WatchState
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.watch.guarantees import Client, require

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.streams import watch
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.watch.bugs import PLANTED, Bug

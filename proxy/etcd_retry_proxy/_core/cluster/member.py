@@ -5,12 +5,9 @@ from typing import NamedTuple
 
 from etcd_retry_proxy._core.cluster.latency import Latency
 from etcd_retry_proxy._core.cluster.liveness import Health, Liveness
-from etcd_retry_proxy._core.cluster.report import Report
-from etcd_retry_proxy._core.cluster.report import State as State
+from etcd_retry_proxy._core.cluster.report import Report, State
 from etcd_retry_proxy._core.cluster.revisions import Revisions
-from etcd_retry_proxy._core.timing import NEVER as NEVER
-
-OVERDUE_SECONDS = 0.2
+from etcd_retry_proxy._core.timing import NEVER
 
 
 class Standing(NamedTuple):

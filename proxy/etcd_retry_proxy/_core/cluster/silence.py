@@ -3,15 +3,12 @@
 from typing import Final
 
 from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.timing import Timing
 
-QUIET_SECONDS: Final = 1.0
-"""How long a connection may bring nothing before it is asked a cheap question."""
-DEAD_SECONDS: Final = 1.25
-"""Longer than TCP takes to get past two losses of one packet in a row."""
 _DEAD_RATIO: Final = 4
 
 
-def is_dead(member: Member, asked_at: float, heard_at: float) -> bool:
+def is_dead(member: Member, asked_at: float, heard_at: float, timing: Timing) -> bool:
     """A cheap question went out at `asked_at`, on a connection whose last bytes came at `heard_at`.
 
     It is dead if the member has answered, on its probes' connection, a question that was asked much later.
@@ -20,6 +17,6 @@ def is_dead(member: Member, asked_at: float, heard_at: float) -> bool:
     head_start = member.liveness.status_sent_at - asked_at
     return (
         heard_at < asked_at
-        and head_start >= DEAD_SECONDS
+        and head_start >= timing.dead_link
         and head_start >= _DEAD_RATIO * (member.latency.status_probes.longest(asked_at) or 0)
     )

@@ -1,11 +1,10 @@
 """Hands each event to its tracker, and publishes the view that follows from their verdicts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from etcd_retry_proxy._core.cluster.endpoint import Endpoint
 from etcd_retry_proxy._core.cluster.history import Belonging, History
-from etcd_retry_proxy._core.cluster.history import Epoch as Epoch
 from etcd_retry_proxy._core.cluster.latency import Latency, Lists
 from etcd_retry_proxy._core.cluster.leadership import Leadership
 from etcd_retry_proxy._core.cluster.liveness import Health, Liveness, Probe
@@ -52,53 +51,6 @@ class Cluster:
     def revision(self) -> int:
         """The highest that any reply has shown in this epoch. It rises between two views."""
         return self.history.revision
-
-    # Shorthands for the view
-
-    @property
-    def routes(self) -> Mapping[Route, Member | None]:
-        return self.view.routes
-
-    @property
-    def serving(self) -> Sequence[Member]:
-        return self.view.serving
-
-    @property
-    def members(self) -> Sequence[Member]:
-        return self.view.members
-
-    @property
-    def term(self) -> int:
-        return self.view.term
-
-    @property
-    def epoch(self) -> Epoch:
-        return self.view.epoch
-
-    @property
-    def leader_id(self) -> int:
-        return self.view.leader_id
-
-    @property
-    def overdue_seconds(self) -> float:
-        return self.view.overdue_seconds
-
-    @property
-    def lowest_version(self) -> Version:
-        return self.view.lowest_version
-
-    @property
-    def quorum_at(self) -> float:
-        return self.view.quorum_at
-
-    def has_leader(self, now: float, within: float) -> bool:
-        return now - self.view.quorum_at < within
-
-    def list_sent(self, call: object, now: float) -> None:
-        self.lists.sent(call, now)
-
-    def list_ended(self, call: object) -> None:
-        self.lists.ended(call)
 
     # Connections
 

@@ -12,13 +12,14 @@ from typing import Final
 from etcd_retry_proxy._core import records
 from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.metadata import has_token
 from etcd_retry_proxy._core.order import WatchOrder
 from etcd_retry_proxy._core.records import Resolution
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget, backoff_seconds
 from etcd_retry_proxy._core.retry.ledger import Ledger
-from etcd_retry_proxy._core.retry.methods import Method, Plan, Route, Safety
+from etcd_retry_proxy._core.retry.methods import Method, Plan, Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.retry.patience import has_given_up, last_moment, limit_of
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Reply
@@ -180,8 +181,6 @@ class Delivery:
         if self._held_since is not None:
             self._leave_hold(self._held_since, now)
         ledger, plan = self.ledger, self.plan
-        if plan.may_be_long:
-            self._world.cluster.list_ended(self)
         if self.story.trouble and (ledger.overlapped or ledger.in_doubt) and not plan.settled_elsewhere:
             known = Resolution.UNRESOLVED if ledger.in_doubt else Resolution.NOT_APPLIED
             resolution = Resolution.APPLIED if ledger.applied else known
@@ -190,7 +189,11 @@ class Delivery:
     def _judge(self, attempt: Attempt, failure: Failure) -> Verdict:
         """The table's verdict, but for the refusals whose meaning depends on the member or the call."""
         message, member, cluster = failure.message, attempt.member, self._world.cluster
-        if message == outcomes.NOT_LEADER and member.id != cluster.leader_id and member is self._target():
+        if (
+            message == outcomes.NOT_LEADER
+            and member.id != cluster.view.leader_id
+            and member is self._target()
+        ):
             return outcomes.ANSWER  # We have no way to the leader, so this would never change.
         if message == outcomes.NO_LEADER and self.method is methods.MEMBER_PROMOTE:
             return outcomes.FORWARDED_IN_VAIN
@@ -254,18 +257,18 @@ class Delivery:
         )
 
     def _target(self) -> Member | None:
-        member = self._world.cluster.routes[self.plan.route]
+        member = self._world.cluster.view.routes[self.plan.route]
         if self.passed_over and member is not None and member.id in self.passed_over:
-            member = next((m for m in self._world.cluster.serving if m.id not in self.passed_over), None)
+            member = next((m for m in self._world.cluster.view.serving if m.id not in self.passed_over), None)
         if self._token_refused_by and member is not None and member.id in self._token_refused_by:
             return self._may_know_token() or member
         return member
 
     def _may_know_token(self) -> Member | None:
-        return next((m for m in self._world.cluster.serving if m.id not in self._token_refused_by), None)
+        return next((m for m in self._world.cluster.view.serving if m.id not in self._token_refused_by), None)
 
     def _would_only_queue_behind(self, member: Member) -> bool:
-        term = self._world.cluster.term
+        term = self._world.cluster.view.term
         return len(self._open) >= _MAX_OPEN or any(
             attempt.member is member and attempt.term == term and not attempt.is_check
             for attempt in self._open
@@ -273,10 +276,10 @@ class Delivery:
 
     def _stuck_at(self, attempt: Attempt, now: float) -> float:
         cluster, plan = self._world.cluster, self.plan
-        if attempt.member.ejected or (attempt.is_check and attempt.member not in cluster.serving):
+        if attempt.member.ejected or (attempt.is_check and attempt.member not in cluster.view.serving):
             return now
         # A new term can lose a proposal without a word. It never loses a read.
-        if plan.to_leader and cluster.term > attempt.term:
+        if plan.to_leader and cluster.view.term > attempt.term:
             harmless = plan.safety is Safety.REPEATABLE or plan.settled_elsewhere
             attempt.stuck_at = min(attempt.stuck_at, now if harmless else now + cluster.timing.new_term)
         return attempt.stuck_at
@@ -285,7 +288,7 @@ class Delivery:
         plan = self.plan
         if (
             plan.route is Route.BACKUP
-            and member not in self._world.cluster.serving
+            and member not in self._world.cluster.view.serving
             and not self._doubts_token
         ):
             # No quorum is when a backup matters most. An election is no such time, so one is waited out.
@@ -305,22 +308,20 @@ class Delivery:
         deadline = last_moment(self.caller)
         if self.attempt_seconds is not None:
             deadline = min(deadline or math.inf, now + self.attempt_seconds)
-        attempt = Attempt(member, now, deadline, cluster.term, cluster.revision, needs_leader, is_check)
+        attempt = Attempt(member, now, deadline, cluster.view.term, cluster.revision, needs_leader, is_check)
         self._last = attempt
         self._open.append(attempt)
         if not is_check:
             self.ledger.sent()
             if self._world.order.limit is not None and self.plan.safety is not Safety.REPEATABLE:
                 self._world.order.write_sent(cluster.revision)
-        if self.plan.may_be_long:
-            cluster.list_sent(self, now)
         return attempt
 
     def _may_retry(self, last: Attempt, member: Member, now: float) -> bool:
         """A retry that follows a change of member or leader is free. Any other draws on the budget."""
         world, name = self._world, self.method.name
         verdict = None if last in self._open else self._last_verdict
-        moved = member is not last.member or world.cluster.term != last.term
+        moved = member is not last.member or world.cluster.view.term != last.term
         free = moved or (verdict is not None and (verdict.stale_view or verdict.at_once))
         if not (free or world.budget.withdraw(now)):
             world.emit(records.BudgetExhausted(name))
@@ -333,11 +334,11 @@ class Delivery:
     def _hedge(self, now: float) -> Step | None:
         """A small read that is overdue also goes to a second member, once."""
         world, first = self._world, self._open[0]
-        if not self.may_hedge or now - first.sent_at < world.cluster.overdue_seconds:
+        if not self.may_hedge or now - first.sent_at < world.cluster.view.overdue_seconds:
             return None
-        second = world.cluster.routes[Route.SECOND]
+        second = world.cluster.view.routes[Route.SECOND]
         if second is first.member:
-            second = world.cluster.routes[Route.FIRST]
+            second = world.cluster.view.routes[Route.FIRST]
         if second is None or any(attempt.member is second for attempt in self._open):
             return None
         self._hedged = True

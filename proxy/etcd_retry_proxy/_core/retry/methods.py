@@ -7,7 +7,7 @@ from typing import Final
 
 from google.protobuf.message import DecodeError
 
-from etcd_retry_proxy._core.cluster.view import Route as Route
+from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.retry import txn
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 

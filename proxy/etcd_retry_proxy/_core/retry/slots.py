@@ -6,7 +6,7 @@ known, no request that could change it is still on its way, and every member is 
 
 import itertools
 
-from etcd_retry_proxy._core.cluster.member import State
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.retry.receipts import FREE, Skip, Slot
 
@@ -16,7 +16,7 @@ class Slots:
         """`prefix` is this process's own."""
         self._names = (f"{prefix}{n}".encode() for n in itertools.count())
         self._cluster = cluster
-        self._epoch = cluster.epoch
+        self._epoch = cluster.view.epoch
         self._members_may_disagree = False
         self._lent = 0
         self._fewest_free = 0
@@ -57,12 +57,12 @@ class Slots:
             self.retired += keys
 
     def cluster_changed(self) -> None:
-        if self._epoch is not self._cluster.epoch:
-            self._epoch = self._cluster.epoch
+        if self._epoch is not self._cluster.view.epoch:
+            self._epoch = self._cluster.view.epoch
             self.lose_lease()
         # A diverged member can fail a compare that the others pass. It then keeps the slot's old value, and
         # would skip every later write on that slot too.
-        diverged = any(member.state is State.DIVERGED for member in self._cluster.members)
+        diverged = any(member.state is State.DIVERGED for member in self._cluster.view.members)
         if diverged and not self._members_may_disagree:
             self.retire_all()
         self._members_may_disagree = diverged

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 
-from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.versions import Version
 from etcd_retry_proxy._wire import etcd_pb2 as pb

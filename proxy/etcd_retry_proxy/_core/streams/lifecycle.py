@@ -18,8 +18,9 @@ from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.liveness import Probe
-from etcd_retry_proxy._core.cluster.member import Member, State
+from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.cluster.precedence import USABLE
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.cluster.view import Route, View
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.order import StartLimit

@@ -15,7 +15,8 @@ from typing import Final
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core import records
-from etcd_retry_proxy._core.cluster.member import Member, State
+from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.budget import backoff_seconds

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from etcd_retry_proxy._core import versions
-from etcd_retry_proxy._core.cluster.state import Epoch
+from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.streams.base import QuorumIsBack, ResumeRefused, StaleMember, StreamState
 from etcd_retry_proxy._core.streams.catch_up import by_revision
