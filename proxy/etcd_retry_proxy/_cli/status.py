@@ -23,8 +23,9 @@ from etcd_retry_proxy._config.settings import DEFAULT_METRICS_LISTEN
 from etcd_retry_proxy._config.variables import PREFIX
 from etcd_retry_proxy._core.address import Address, split_list
 
-_STATE = ("ENDPOINT", "STATE", "FOR", "SERVES")
-_FIGURES = ("MEMBER", "VERSION", "READ", "WRITE", "ERRORS", "LAG", "QUOTA")
+_FIGURES = ("READ", "WRITE", "ERRORS", "LAG", "QUOTA")
+_WIDE_TABLE = ("ENDPOINT", "STATE", "FOR", "SERVES", "MEMBER", "VERSION", *_FIGURES, "DETAIL")
+_NARROW_TABLES = (("ENDPOINT", "STATE", "FOR", "VERSION", "SERVES"), ("ENDPOINT", "MEMBER", *_FIGURES))
 _WIDE_COLUMNS = 160
 
 
@@ -103,20 +104,35 @@ def _print(status: dict[str, Any]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000  # One line for each endpoint, for grep.
+    is_narrow = console.width < _WIDE_COLUMNS
     console.print(
         f"{'ready' if status['ready'] else 'NOT READY'}: cluster {status['cluster_id'] or 'unknown'}, "
-        f"leader {status['leader_id'] or 'unknown'}, term {status['term']}, "
-        f"{status['held_calls']} calls held, {status['open_streams']} streams open"
+        f"leader {status['leader_id'] or 'unknown'}, term {status['term']}"
+        + ("\n" if is_narrow else ", ")
+        + f"{status['held_calls']} calls held, {status['open_streams']} streams open"
     )
     rows = [_cells(endpoint, status.get("leader_is_slow", False)) for endpoint in status["endpoints"]]
-    if not console.is_terminal or console.width >= _WIDE_COLUMNS:
-        console.print(_table(rows, *_STATE, *_FIGURES, "DETAIL"))
+    if is_narrow:
+        for columns in _NARROW_TABLES:
+            console.print()
+            console.print(_table(rows, columns, gap=1))
+        console.print()
+        for row in rows:
+            if row["DETAIL"]:
+                _say(console, printable(f"{row['ENDPOINT']}: {row['DETAIL']}"))
     else:
-        console.print(_table(rows, *_STATE, "DETAIL"))
-        console.print(_table(rows, "ENDPOINT", *_FIGURES))
-    # Not through the console, whose line breaks would spoil a command that is copied.
+        console.print(_table(rows, _WIDE_TABLE, gap=2))
     for note in _notes(status):
-        click.echo(printable(note))
+        _say(console, printable(note))
+
+
+def _say(console: Console, line: str) -> None:
+    """A line with a command in it is left whole, since a break would spoil a copy."""
+    if console.is_terminal and "`" not in line:
+        line = textwrap.fill(
+            line, console.width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+        )
+    click.echo(line)
 
 
 def _print_history(status: dict[str, Any]) -> None:
@@ -127,14 +143,16 @@ def _print_history(status: dict[str, Any]) -> None:
     for incident in status["incidents"]:
         click.echo(headline(incident))
         for line in details(incident):
-            width = console.width if console.is_terminal else 10_000
-            click.echo(textwrap.fill(line, width, initial_indent="  ", subsequent_indent="    "))
+            _say(console, f"  {line}")
 
 
-def _table(rows: list[dict[str, str]], *columns: str) -> Table:
-    table = Table(box=None, pad_edge=False)
+def _table(rows: list[dict[str, str]], columns: tuple[str, ...], gap: int) -> Table:
+    """Only the detail, or else the endpoint, gives way, so that a member's ID can be copied."""
+    table = Table(box=None, pad_edge=False, padding=(0, gap, 0, 0))
     for column in columns:
-        table.add_column(column, overflow="fold", no_wrap=column == "ENDPOINT")
+        table.add_column(
+            column, overflow="fold", no_wrap=column != ("DETAIL" if "DETAIL" in columns else "ENDPOINT")
+        )
     for row in rows:
         table.add_row(*(Text(printable(row[column] or "-")) for column in columns))
     return table

@@ -6,7 +6,7 @@ from typing import Any
 
 from etcd_retry_proxy._cli.params import printable
 
-_COUNTS = {"absorbed": "absorbed", "errors": "failed", "streams_resumed": "streams moved"}
+_COUNTS = {"absorbed": "absorbed", "errors": "failed", "streams_resumed": "resumed"}
 
 
 def headline(incident: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import Final
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._config.units import format_duration, format_size
 
-_NOT_FLAGS: Final = ("password", "warnings")
+_NOT_FLAGS: Final = ("password", "warnings", "timing", "max_slots")
 _DURATIONS: Final = ("retry_window", "join_window", "drain_timeout", "slow_call")
 
 

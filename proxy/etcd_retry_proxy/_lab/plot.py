@@ -63,6 +63,7 @@ def _name_the_acts(strip: Axes, acts: Sequence[Act], zero: float) -> None:
     """A bar for each act, and a line from it to its name. Names move sideways until none touches another."""
     strip.set_axis_off()
     strip.set_ylim(0, 1)
+    strip.margins(x=0.01)
     spans = [(act.faults[0].start - zero, act.faults[-1].end - zero) for act in acts]
     for start, end in spans:
         strip.axvspan(start, end, ymax=0.1, color=_AMBER, linewidth=1)

@@ -11,7 +11,7 @@ import pytest
 from grpc.aio import AioRpcError
 
 from etcd_retry_proxy._lab.ports import HOST, free_port
-from tests.support import during_an_election, eventually, reaches, run
+from tests.support import VERDICT_SECONDS, during_an_election, eventually, reaches, run
 
 
 async def status(metrics_listen, *flags):
@@ -134,6 +134,23 @@ async def test_the_history_gives_the_wait_that_a_client_felt_and_names_a_lost_qu
     history = (await status(proxy.metrics_listen, "--history")).stdout
     assert f"  ejection: {old.url} down" in history
     assert "(ongoing)" in history.partition("Z quorum lost")[2]
+
+
+async def test_a_leader_whose_disk_became_slower_is_named_though_writes_stay_under_250_ms(
+    make_cluster, make_proxy, connect
+):
+    cluster = await make_cluster(slowable_disks=True)
+    proxy = await make_proxy(cluster)
+    client, until = await connect(proxy), time.monotonic() + 3
+    while time.monotonic() < until:
+        await client.put("key")
+
+    async def called_slow():
+        await client.put("key")
+        return await proxy.metric("leader_is_slow")
+
+    with (await cluster.leader()).slow_disk(0.08):
+        await eventually(called_slow, VERDICT_SECONDS, interval=0)
 
 
 async def test_status_fails_when_the_proxy_is_not_ready_or_not_there(make_proxy):
