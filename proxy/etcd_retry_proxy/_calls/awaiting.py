@@ -39,8 +39,8 @@ async def deliver(
 
 async def ask(context: Context, method: Method, request: bytes, caller: Caller) -> bytes:
     """A call of the proxy's own, under the method's usual plan. Raises `RpcError`."""
-    story = CallEnded(method.name, None, None)
-    delivery = Delivery(context.world, method, method.plan, request, caller, context.now(), story)
+    stats = CallEnded(method.name, None, None)
+    delivery = Delivery(context.world, method, method.plan, request, caller, context.now(), stats)
     result = await deliver(context, delivery, gives_up_if_stuck=method.plan.settled_elsewhere)
     if isinstance(result, Failure):
         raise RpcError(result)

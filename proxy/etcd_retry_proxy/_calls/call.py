@@ -13,7 +13,6 @@ from etcd_retry_proxy._core.cluster.past_writes import LARGE_WRITE_BYTES
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Attempt, Delivery, Wait
-from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.rpc import Failure, Metadata, Reply
 from etcd_retry_proxy._members.links import QUORUM_READ, MemberLinks
 from etcd_retry_proxy._ports import StreamSink, Upstream, UpstreamStream
@@ -102,16 +101,15 @@ class Call:
             verdict = self.delivery.failed(sent.attempt, failure, now)
             if failure is outcomes.STALE_REPLY:
                 members.answered_stale(member)
-            elif verdict.passes and not verdict.at_once:
+            elif verdict.retryable and not verdict.at_once:
                 members.attempt_failed(member, verdict)
         except Exception as error:
             self._broke(error)
         self._advance(now)
 
     def long_reply(self, sent: "Sent", size: int, start: bytes, rest: UpstreamStream) -> StreamSink | None:
-        """Once a byte has gone to the client there is no retry, so only a read is passed on in parts."""
         delivery, attempt, header = self.delivery, sent.attempt, header_of(start)
-        if delivery.plan.safety is not Safety.REPEATABLE or header is None or self._asker is None:
+        if not delivery.may_reply_in_parts or header is None or self._asker is None:
             return None
         if fault := delivery.fault_in(attempt, header):
             rest.cancel()
@@ -161,9 +159,9 @@ class Call:
         if self.delivery.plan.may_be_long:
             self._context.members.list_sent(self, attempt.sent_at)
         links = self._context.members.links_of(attempt.member)
-        story, endpoint = self.delivery.story, attempt.member.endpoint
-        if endpoint not in story.endpoints:
-            story.endpoints += (endpoint,)
+        stats, endpoint = self.delivery.stats, attempt.member.endpoint
+        if endpoint not in stats.endpoints:
+            stats.endpoints += (endpoint,)
         metadata = links.metadata_for(self.delivery.caller, needs_leader=attempt.needs_leader)
         if not attempt.is_check:
             self._send_request(attempt, links, metadata)

@@ -24,7 +24,7 @@ class Work(Protocol):
 class ClientCall(Asker):
     __slots__ = (
         *("_bytes", "_is_part", "_relayed_at", "arrived_at", "caller", "context", "emit", "method"),
-        *("request", "responder", "size", "story", "work"),
+        *("request", "responder", "size", "stats", "work"),
     )
 
     def __init__(
@@ -38,7 +38,7 @@ class ClientCall(Asker):
         self.responder: Responder | None = responder
         """None once the call has ended."""
         self.arrived_at = context.now()
-        self.story = CallEnded(method.name, None, None, 0, 0, "", caller.client, len(request))
+        self.stats = CallEnded(method.name, None, None, 0, 0, "", caller.client, len(request))
         self.emit = context.emit
         """Where its record goes."""
         self._bytes: ByteCount | None = None
@@ -57,9 +57,9 @@ class ClientCall(Asker):
         if meter.tallies:
             self.emit = meter.follow(self.method.name, self.caller.client, self.request)
 
-    def become_part_of(self, story: CallEnded) -> None:
+    def become_part_of(self, stats: CallEnded) -> None:
         """It is a step of a Lock or the like. What it goes through is told in that call's record."""
-        self.story, self._is_part = story, True
+        self.stats, self._is_part = stats, True
 
     def take_request(self) -> bytes:
         request, self.request = self.request, b""
@@ -69,7 +69,7 @@ class ClientCall(Asker):
         """Send it under the default rules."""
         context, method = self.context, self.method
         plan = method.plan_for(request)
-        delivery = Delivery(context.world, method, plan, request, self.caller, self.arrived_at, self.story)
+        delivery = Delivery(context.world, method, plan, request, self.caller, self.arrived_at, self.stats)
         call = self.work = Call(context, delivery, self)
         call.start(now)
 
@@ -121,21 +121,21 @@ class ClientCall(Asker):
     def _count_reply(self, size: int) -> None:
         if self._bytes is not None:
             self._bytes.sent += size
-            self.story.reply_bytes = size
+            self.stats.reply_bytes = size
 
     def _end(self, failure: Failure | None) -> None:
         if self.responder is None:
             return
-        context, story = self.context, self.story
+        context, stats = self.context, self.stats
         self.responder = self.work = None
         context.request_bytes -= self.size
         context.unanswered -= not self.method.plan.blocks
         if not self._is_part:
             now = context.now()
-            story.failure, story.seconds = failure, now - self.arrived_at
+            stats.failure, stats.seconds = failure, now - self.arrived_at
             if self._relayed_at is not None:
-                story.relay_seconds = now - self._relayed_at
-            self.emit(story)
+                stats.relay_seconds = now - self._relayed_at
+            self.emit(stats)
 
 
 class StatusCall(ClientCall):

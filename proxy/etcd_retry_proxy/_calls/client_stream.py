@@ -25,14 +25,14 @@ class PlainStream(Asker):
         method: Method,
         caller: Caller,
         client: ClientStream,
-        story: CallEnded,
+        stats: CallEnded,
         on_end: OnEnd,
     ) -> None:
         self.context = context
         self.method = method
         self.caller = caller
         self.client = client
-        self.story = story
+        self.stats = stats
         self.arrived_at = context.now()
         self.work: Work | None = None
         self._on_end: OnEnd | None = on_end

@@ -10,16 +10,16 @@ from etcd_retry_proxy._calls.awaiting import ask
 from etcd_retry_proxy._calls.call import Asker, Call
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._calls.context import Context
-from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.metadata import has_token
 from etcd_retry_proxy._core.records import CallEnded, Emit, ReceiptSkipped, Record, Retried, WriteDoubted
 from etcd_retry_proxy._core.retry import methods, outcomes, receipts
-from etcd_retry_proxy._core.retry.delivery import Delivery
+from etcd_retry_proxy._core.retry.delivery import Delivery, Hold
 from etcd_retry_proxy._core.retry.patience import inquiry_limit, limit_of
 from etcd_retry_proxy._core.retry.receipts import Skip, Slot, Write
 from etcd_retry_proxy._core.retry.settling import Copy, ReadBack, SendAgain, SendBare, Settle, Step
+from etcd_retry_proxy._core.retry.slots import OWN_TXN, without_a_slot
 from etcd_retry_proxy._core.rpc import Failure, Reply, RpcError
-from etcd_retry_proxy._members.slots import OWN_TXN, SlotKeeper
+from etcd_retry_proxy._members.slots import SlotKeeper
 
 _AS_TXN: Final = {method: replace(method, path=methods.TRANSACTION.path) for method in receipts.COVERED}
 _READ_BACK: Final = replace(OWN_TXN, plan=methods.LIST)
@@ -54,7 +54,7 @@ class _ReceiptedWrite(Asker):
         self._copy: Copy | None = None
         self._call: Call | None = None
         self._inquiry: asyncio.Task[None] | None = None
-        self._waiting: tuple[float, asyncio.TimerHandle | None] | None = None
+        self._waiting: tuple[Hold, asyncio.TimerHandle | None] | None = None
         self._lost_slots = 0
 
     def send(self, now: float) -> None:
@@ -79,16 +79,17 @@ class _ReceiptedWrite(Asker):
 
     def _wait_for_slot(self, now: float) -> None:
         context, client = self._context, self._client
-        client.story.trouble = client.story.trouble or "no_slot"
-        limit, failure = limit_of(client.caller, client.arrived_at, context.settings.retry_window)
-        if now < limit and context.world.hold(self._write.size):
-            timer = context.loop.call_at(limit, self._look_again) if limit < math.inf else None
-            self._waiting = now, timer
-            self._keeper.waiting[self._look_again] = None
-        elif context.world.cluster.view.routes[Route.LEADER] is not None:
-            self._send_bare(Skip.NO_SLOT)  # On a healthy cluster, the want of a slot must not fail a write.
+        step = without_a_slot(
+            context.world, client.caller, client.arrived_at, self._write.size, client.stats, now
+        )
+        if isinstance(step, Skip):
+            self._send_bare(step)
+        elif isinstance(step, Failure):
+            client.answer(step)
         else:
-            client.answer(outcomes.HOLD_FULL if now < limit else failure)
+            hold, until = step
+            self._waiting = hold, context.loop.call_at(until, self._look_again) if until < math.inf else None
+            self._keeper.waiting[self._look_again] = None
 
     def _look_again(self) -> None:
         self._stop_waiting()
@@ -96,12 +97,11 @@ class _ReceiptedWrite(Asker):
 
     def _stop_waiting(self) -> None:
         if self._waiting is not None:
-            (since, timer), self._waiting = self._waiting, None
+            (hold, timer), self._waiting = self._waiting, None
             if timer is not None:
                 timer.cancel()
             self._keeper.waiting.pop(self._look_again, None)
-            self._context.world.holds.leave(self._write.size)
-            self._client.story.held_seconds += self._context.now() - since
+            hold.release(self._context.now())
 
     # One copy
 
@@ -111,7 +111,7 @@ class _ReceiptedWrite(Asker):
         copy = self._copy = Copy(self._write, slot, attempt_id, self._lost_slots)
         method, plan = _AS_TXN[client.method], methods.WRAPPED_WRITE
         delivery = Delivery(
-            context.world, method, plan, copy.request, client.caller, client.arrived_at, client.story
+            context.world, method, plan, copy.request, client.caller, client.arrived_at, client.stats
         )
         call = self._call = Call(context, delivery, self)
         call.start(now)
@@ -136,7 +136,7 @@ class _ReceiptedWrite(Asker):
             client.answer(step)
         elif isinstance(step, (Settle, ReadBack)):
             assert self._copy is not None
-            client.story.trouble = client.story.trouble or "stuck"
+            client.stats.trouble = client.stats.trouble or "stuck"
             if self._inquiry is not None:
                 self._inquiry.cancel()
             self._inquiry = self._context.loop.create_task(self._inquire(self._copy, step))
@@ -163,7 +163,7 @@ class _ReceiptedWrite(Asker):
     def _send_again(self, step: SendAgain) -> None:
         context, client, now = self._context, self._client, self._context.now()
         self._lost_slots = step.lost_slots
-        client.story.trouble = client.story.trouble or step.reason
+        client.stats.trouble = client.stats.trouble or step.reason
         limit, failure = limit_of(client.caller, client.arrived_at, context.settings.retry_window)
         if now >= limit:
             client.answer(failure)

@@ -39,11 +39,10 @@ class _JoinCall:
         self._turn = turn
         self._has_turn = False
         self._size = len(client.request)
-        self._join = Join(Change(client.method, client.take_request()), client.story, client.context.emit)
-        self._last_member: Member | None = None
+        self._join = Join(Change(client.method, client.take_request()), client.stats, client.context.emit)
 
     async def run(self) -> None:
-        context, client, story = self._context, self._client, self._client.story
+        context, client, stats = self._context, self._client, self._client.stats
         result: Reply | Failure = outcomes.OUTCOME_UNKNOWN
         try:
             result = Reply(await self._follow_steps())
@@ -58,7 +57,7 @@ class _JoinCall:
                 resolution = Resolution.APPLIED if isinstance(result, Reply) else Resolution.UNRESOLVED
                 context.emit(WriteDoubted(client.method.name, resolution))
         # Lists and other callers' turns are time spent on etcd too, not the proxy's overhead.
-        story.upstream_seconds = context.now() - client.arrived_at - story.held_seconds
+        stats.upstream_seconds = context.now() - client.arrived_at - stats.held_seconds
         client.answer(result)
 
     async def _follow_steps(self) -> bytes:
@@ -80,8 +79,8 @@ class _JoinCall:
                 failure = await self._take_turn(until)
             case EndTurn():
                 self._end_turn()
-            case FollowUp(seconds):
-                failure = await self._follow_up(seconds)
+            case FollowUp(member, seconds):
+                failure = await self._follow_up(member, seconds)
             case Pause(until):
                 failure = await self._pause(until)
         return Result(self._context.now(), failure=failure)
@@ -89,9 +88,9 @@ class _JoinCall:
     async def _ask(self, step: Ask) -> Result:
         context, client = self._context, self._client
         # It arrives now, so that an election minutes ago has not used up the retry window.
-        story = CallEnded(step.method.name, None, None)
+        stats = CallEnded(step.method.name, None, None)
         delivery = Delivery(
-            context.world, step.method, step.plan, step.request, client.caller, context.now(), story
+            context.world, step.method, step.plan, step.request, client.caller, context.now(), stats
         )
         delivery.attempt_seconds = step.attempt_seconds
         self._spare_removed_member(step)
@@ -99,11 +98,12 @@ class _JoinCall:
             result = await deliver(context, delivery)
         finally:
             self._spare_removed_member(step)
-        client.story.trouble = client.story.trouble or story.trouble
-        self._last_member = delivery.last_member
+        client.stats.trouble = client.stats.trouble or stats.trouble
         if isinstance(result, Reply):
             return Result(context.now(), result.body)
-        return Result(context.now(), b"", result, delivery.ledger.in_doubt, delivery.last_failure)
+        return Result(
+            context.now(), b"", result, delivery.ledger.in_doubt, delivery.last_failure, delivery.last_member
+        )
 
     def _spare_removed_member(self, step: Ask) -> None:
         if step.method is methods.MEMBER_REMOVE:
@@ -123,10 +123,9 @@ class _JoinCall:
             self._has_turn = False
             self._turn.release()
 
-    async def _follow_up(self, seconds: float) -> Failure | None:
-        members, member = self._context.members, self._last_member
-        # Behind a balancer, the later call could take another path.
-        if member is None or member.behind_balancer or member not in members.cluster.view.members:
+    async def _follow_up(self, member: Member, seconds: float) -> Failure | None:
+        members = self._context.members
+        if member not in members.cluster.view.members:
             return outcomes.OUTCOME_UNKNOWN
         links = members.links_of(member)
         try:
@@ -137,12 +136,10 @@ class _JoinCall:
 
     async def _pause(self, until: float) -> Failure | None:
         world, now = self._context.world, self._context.now
-        if not world.hold(self._size):
+        if (hold := world.hold(self._size, self._client.stats, now())) is None:
             return outcomes.HOLD_FULL
-        since = now()
         try:
-            await asyncio.sleep(until - since)
+            await asyncio.sleep(until - now())
         finally:
-            world.holds.leave(self._size)
-            self._client.story.held_seconds += now() - since
+            hold.release(now())
         return None

@@ -21,9 +21,9 @@ from etcd_retry_proxy._ports import ClientStream, UpstreamStream
 
 class StreamedList(PlainStream):
     def __init__(
-        self, context: Context, caller: Caller, client: ClientStream, story: CallEnded, on_end: OnEnd
+        self, context: Context, caller: Caller, client: ClientStream, stats: CallEnded, on_end: OnEnd
     ) -> None:
-        super().__init__(context, methods.RANGE_STREAM, caller, client, story, on_end)
+        super().__init__(context, methods.RANGE_STREAM, caller, client, stats, on_end)
         self.started_at = self.arrived_at
         self.answered_by: MemberLinks | None = None
         self._listing: Listing | None = None
@@ -39,7 +39,7 @@ class StreamedList(PlainStream):
     def on_request(self, request: bytes) -> None:
         context = self.context
         now = self.started_at = context.now()
-        self._listing = Listing(context.world, request, self.caller, self.story, now)
+        self._listing = Listing(context.world, request, self.caller, self.stats, now)
         context.calls.add(self)
         self.wake()
 

@@ -48,19 +48,19 @@ class Locks:
         def end(result: Reply | Failure | None) -> None:
             assert result is not None
             # Waiting for other contenders is not the proxy's overhead.
-            client.story.upstream_seconds = self.context.now() - now
+            client.stats.upstream_seconds = self.context.now() - now
             client.answer(result)
 
-        run = client.work = _Run(self, client.story, end)
+        run = client.work = _Run(self, client.stats, end)
         # The others end with their last inner call, which knows whether a write is in doubt.
         if client.method.plan.blocks:
             run.end_at(last_moment(client.caller))
         run.begin(UNARY_RECIPES[client.method], client.take_request(), client.caller)
 
     def observe(
-        self, caller: Caller, client: ClientStream, story: CallEnded, on_end: _OnEnd
+        self, caller: Caller, client: ClientStream, stats: CallEnded, on_end: _OnEnd
     ) -> StreamHandler:
-        return _Observer(self, caller, client, story, on_end)
+        return _Observer(self, caller, client, stats, on_end)
 
     async def close(self) -> None:
         """Once the callers are gone, give their keys a moment to leave the line."""
@@ -77,12 +77,12 @@ class _Run:
     def __init__(
         self,
         locks: Locks,
-        story: CallEnded,
+        stats: CallEnded,
         end: Callable[[Reply | Failure | None], None],
         stream: ClientStream | None = None,
     ) -> None:
         self._locks, self._context = locks, locks.context
-        self._story = story
+        self._stats = stats
         self._end: Callable[[Reply | Failure | None], None] | None = end
         """None once the caller has its answer, or has left."""
         self.stream = stream
@@ -122,7 +122,7 @@ class _Run:
             for step in event(recipe, now) if epoch is self._epoch else recipe.history_changed(now):
                 self._carry_out(step)
         except Exception as error:
-            self.finish(self._context.report_bug(error, self._story.method))
+            self.finish(self._context.report_bug(error, self._stats.method))
 
     def finish(self, last: Reply | Failure | Done) -> None:
         end, recipe, self._end, self._recipe = self._end, self._recipe, None, None
@@ -139,7 +139,7 @@ class _Run:
             self._locks.running.discard(self)
             self._replace_work(None)
         else:
-            self._story = CallEnded(self._story.method, None, None)
+            self._stats = CallEnded(self._stats.method, None, None)
             self.take(lambda successor, now: successor.begin(now))
 
     def _carry_out(self, step: Step) -> None:
@@ -148,7 +148,7 @@ class _Run:
             assert self.stream is not None
             self.stream.send(step.message)
         elif isinstance(step, Ask):
-            inner = _InnerCall(self, context, step, self._story)
+            inner = _InnerCall(self, context, step, self._stats)
             self._replace_work(inner)
             self._locks.start(inner.call, context.now())
         elif isinstance(step, Watch):
@@ -173,10 +173,10 @@ class _InnerCall:
     Among the open calls it comes before its own, so it hears of a restore before that can be sent there.
     """
 
-    def __init__(self, run: _Run, context: Context, ask: Ask, story: CallEnded) -> None:
+    def __init__(self, run: _Run, context: Context, ask: Ask, stats: CallEnded) -> None:
         self._run: _Run | None = run
         self.call = ClientCall(context, ask.method, ask.caller, ask.request, self)
-        self.call.become_part_of(story)
+        self.call.become_part_of(stats)
         self.started_at = self.call.arrived_at
         context.calls.add(self)
 
@@ -252,7 +252,7 @@ class _Observer:
     """The client's side of an Observe."""
 
     def __init__(
-        self, locks: Locks, caller: Caller, client: ClientStream, story: CallEnded, on_end: _OnEnd
+        self, locks: Locks, caller: Caller, client: ClientStream, stats: CallEnded, on_end: _OnEnd
     ) -> None:
         def end(result: Reply | Failure | None) -> None:
             failure = result if isinstance(result, Failure) else None
@@ -261,7 +261,7 @@ class _Observer:
 
         self._now, self._caller = locks.context.now, caller
         self._has_request = False
-        self._run = _Run(locks, story, end, client)
+        self._run = _Run(locks, stats, end, client)
         self._run.end_at(last_moment(caller))
 
     def on_message(self, message: bytes) -> None:

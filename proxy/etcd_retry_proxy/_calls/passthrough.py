@@ -15,7 +15,7 @@ from etcd_retry_proxy._ports import UpstreamStream
 def _delivery(stream: PlainStream, request: bytes) -> Delivery:
     world, method = stream.context.world, stream.method
     plan = method.plan_for(request)
-    return Delivery(world, method, plan, request, stream.caller, stream.arrived_at, stream.story)
+    return Delivery(world, method, plan, request, stream.caller, stream.arrived_at, stream.stats)
 
 
 class ServerStream(PlainStream):

@@ -26,7 +26,7 @@ from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.summary import why_no_leader
 from etcd_retry_proxy._core.incidents import WAIT_BY_DESIGN
 from etcd_retry_proxy._core.metadata import refusal_of_metadata, refusal_of_path
-from etcd_retry_proxy._core.records import CallEnded, Emit, Levels, Quorum
+from etcd_retry_proxy._core.records import CallEnded, Emit, Levels
 from etcd_retry_proxy._core.retry import membership, methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.methods import METHODS, Method, Shape
 from etcd_retry_proxy._core.rpc import Caller, Failure, Metadata
@@ -92,7 +92,7 @@ class Proxy:
         """Why calls cannot be served. Empty if they can."""
         if self._draining:
             return "shutting down"
-        if not self._context.has_leader or self._context.members.summary.quorum is Quorum.LOST:
+        if not self._context.has_leader or self.members.has_lost_quorum:
             return why_no_leader(self._context.members.summary)
         return (
             "overloaded: calls come faster than the proxy can serve them" if self._intake.is_shedding else ""
@@ -125,7 +125,7 @@ class Proxy:
 
     def _longest_wait_seconds(self) -> float:
         for call in self._context.calls.oldest_first():
-            if isinstance(call, Call) and call.delivery.story.method in _ANSWERED_PROMPTLY:
+            if isinstance(call, Call) and call.delivery.stats.method in _ANSWERED_PROMPTLY:
                 return self._context.now() - call.delivery.arrived_at
         return 0
 
@@ -146,8 +146,8 @@ class Proxy:
         return call
 
     def _start(self, call: ClientCall, now: float) -> None:
-        if call.story.queued_seconds == math.inf:  # Otherwise this is a step of a call that has begun.
-            call.story.queued_seconds = now - call.arrived_at
+        if call.stats.queued_seconds == math.inf:  # Otherwise this is a step of a call that has begun.
+            call.stats.queued_seconds = now - call.arrived_at
         self._context.world.budget.deposit(now)
         try:
             if (driver := self._drivers.get(call.method)) is None:
@@ -185,30 +185,30 @@ class Proxy:
         return metered
 
     def _open_stream(self, method: Method, caller: Caller, client: MeteredStream) -> StreamHandler:
-        context, story = self._context, CallEnded(method.name, None, None, client=caller.client)
-        on_end = partial(self._stream_ended, story, client)
+        context, stats = self._context, CallEnded(method.name, None, None, client=caller.client)
+        on_end = partial(self._stream_ended, stats, client)
         self._open_streams[method.name] += 1
         if refusal := refusal_of_path(method.path) or refusal_of_metadata(caller.metadata):
-            refused = PlainStream(context, method, caller, client, story, on_end)
+            refused = PlainStream(context, method, caller, client, stats, on_end)
             refused.end(refusal)
             return refused
         if method in (methods.WATCH, methods.KEEP_ALIVE):
             return self._streams.open(method, caller, client, on_end)
         if method is methods.HEALTH_WATCH:
-            watch = health.HealthWatch(context, method, caller, client, story, on_end)
+            watch = health.HealthWatch(context, method, caller, client, stats, on_end)
             watch.is_ready = lambda: not self.not_ready
             return watch
         if method is methods.RANGE_STREAM:
-            return StreamedList(context, caller, client, story, on_end)
+            return StreamedList(context, caller, client, stats, on_end)
         if method is methods.OBSERVE:
-            return self._locks.observe(caller, client, story, on_end)
+            return self._locks.observe(caller, client, stats, on_end)
         if method.shape is Shape.SERVER_STREAM:
-            return ServerStream(context, method, caller, client, story, on_end)
-        unknown = UnknownMethod(context, method, caller, client, story, on_end)
+            return ServerStream(context, method, caller, client, stats, on_end)
+        unknown = UnknownMethod(context, method, caller, client, stats, on_end)
         unknown.start()
         return unknown
 
-    def _stream_ended(self, story: CallEnded, client: MeteredStream, failure: Failure | None) -> None:
-        self._open_streams[story.method] -= 1
-        story.failure, story.request_bytes, story.reply_bytes = failure, client.received, client.sent
-        self._context.emit(story)
+    def _stream_ended(self, stats: CallEnded, client: MeteredStream, failure: Failure | None) -> None:
+        self._open_streams[stats.method] -= 1
+        stats.failure, stats.request_bytes, stats.reply_bytes = failure, client.received, client.sent
+        self._context.emit(stats)

@@ -9,7 +9,7 @@ from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.summary import describe, levels
 from etcd_retry_proxy._core.cluster.view import Route
-from etcd_retry_proxy._core.records import Emit, MemberLevels, Restored
+from etcd_retry_proxy._core.records import Emit, MemberLevels, Quorum, Restored
 from etcd_retry_proxy._core.retry.outcomes import ANSWER, Verdict
 from etcd_retry_proxy._core.timing import NEVER
 from etcd_retry_proxy._members.links import MemberLinks
@@ -37,6 +37,8 @@ class Members:
         admin = settings.metrics_listen.authority if settings.metrics_listen else DEFAULT_METRICS_LISTEN
         self._own_flags = "" if admin == DEFAULT_METRICS_LISTEN else f" --metrics-listen={shlex.quote(admin)}"
         self.summary = describe(cluster, self._own_flags)
+        self.has_lost_quorum = False
+        """It stays so when the last member goes too."""
         self.emit = emit
         self._now = self.loop.time
         self._links: dict[Member | None, MemberLinks] = {}
@@ -203,6 +205,8 @@ class Members:
             self.emit(Restored(view.epoch.first_revision, view.epoch.lost_revision))
         if (described := describe(cluster, self._own_flags)) != self.summary:
             self.summary = described
+            if described.quorum is not Quorum.OUT_OF_SIGHT:
+                self.has_lost_quorum = described.quorum is Quorum.LOST
             self.emit(described)
         news = (
             # The hedge's target comes and goes with each probe, and nothing waits for it.

@@ -3,16 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from random import Random
 from typing import Final
 
 from etcd_retry_proxy._core.records import Problem
 from etcd_retry_proxy._core.retry import methods, outcomes, receipts
-from etcd_retry_proxy._core.retry.methods import Method
 from etcd_retry_proxy._core.retry.outcomes import Outcome
 from etcd_retry_proxy._core.retry.receipts import Skip, Slot
-from etcd_retry_proxy._core.retry.slots import Slots
+from etcd_retry_proxy._core.retry.slots import CREATE, OWN_TXN, Slots, own_call
 from etcd_retry_proxy._core.rpc import Failure, RpcError
 from etcd_retry_proxy._members.login import Login, Send
 from etcd_retry_proxy._members.members import Members
@@ -23,16 +21,6 @@ _BATCH: Final = 32
 _SPARE: Final = 4
 _AFTER_ERROR_SECONDS: Final = 0.2
 _REVOKE_SECONDS: Final = 2.0
-
-
-def _own(method: Method) -> Method:
-    return Method(method.path, "receipts", methods.REPEATABLE)
-
-
-OWN_TXN: Final = _own(methods.TRANSACTION)
-"""It is sent again until it is answered, so it must be safe to repeat."""
-# A late second copy could bring a deleted slot back with its first value, and so let a fenced write apply.
-_CREATE: Final = replace(OWN_TXN, plan=methods.WRAPPED_WRITE)
 
 
 class SlotKeeper:
@@ -95,7 +83,7 @@ class SlotKeeper:
         if self._slots.lease_id:
             with contextlib.suppress(RpcError, TimeoutError):
                 async with asyncio.timeout(_REVOKE_SECONDS):
-                    await self.login.call(_own(methods.LEASE_REVOKE), self._lease_request())
+                    await self.login.call(own_call(methods.LEASE_REVOKE), self._lease_request())
 
     def _cluster_changed(self) -> None:
         generation = self._slots.generation
@@ -113,7 +101,7 @@ class SlotKeeper:
         slots = self._slots
         if slots.lease_id and self._now() - self._renewed_at >= self._timing.slot_renewal:
             # One request and a half-close make a unary call of it.
-            renewed = await self.login.call(_own(methods.KEEP_ALIVE), self._lease_request())
+            renewed = await self.login.call(own_call(methods.KEEP_ALIVE), self._lease_request())
             if pb.LeaseResponse.FromString(renewed).ttl <= 0:
                 slots.lose_lease()
             self._renewed_at = self._now()
@@ -130,7 +118,7 @@ class SlotKeeper:
         if not slots.lease_id:
             grant = pb.LeaseGrantRequest(ttl=self._timing.slot_lease).SerializeToString()
             slots.lease_id = pb.LeaseResponse.FromString(
-                await self.login.call(_own(methods.LEASE_GRANT), grant)
+                await self.login.call(own_call(methods.LEASE_GRANT), grant)
             ).id
             self._renewed_at = self._now()
         if len(slots.free) <= _SPARE and len(slots) < self._max_slots and not self._closed:
@@ -141,7 +129,7 @@ class SlotKeeper:
         slots = self._slots
         keys, generation = slots.new_names(count), slots.generation
         try:
-            reply = await self.login.call(_CREATE, receipts.create_slots(keys, slots.lease_id))
+            reply = await self.login.call(CREATE, receipts.create_slots(keys, slots.lease_id))
         except RpcError as error:
             if outcomes.verdict_of(error.failure).outcome is Outcome.UNKNOWN:
                 slots.retired += keys
@@ -160,7 +148,7 @@ class SlotKeeper:
         if failure.message in (outcomes.TOO_MANY_OPS, outcomes.TOO_LARGE) and self._batch > 1:
             self._batch //= 2
             return 0
-        if outcomes.verdict_of(failure).passes:
+        if outcomes.verdict_of(failure).retryable:
             return 0 if failure is outcomes.OUTCOME_UNKNOWN else _AFTER_ERROR_SECONDS
         denied = failure.message == outcomes.PERMISSION_DENIED or failure.message in outcomes.TOKEN_ERRORS
         full = failure.message == outcomes.NO_SPACE

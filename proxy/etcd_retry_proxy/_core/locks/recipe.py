@@ -100,7 +100,7 @@ def as_etcd_words_it(failure: Failure) -> Failure:
 
 def passes(failure: Failure) -> bool:
     """Whether the same call could fare better later."""
-    return outcomes.verdict_of(failure).passes
+    return outcomes.verdict_of(failure).retryable
 
 
 def leaves_doubt(failure: Failure) -> bool:
@@ -108,4 +108,4 @@ def leaves_doubt(failure: Failure) -> bool:
     if failure in (outcomes.CALLER_GAVE_UP, outcomes.DEADLINE_PASSED):
         return False  # These end only a write that is in no doubt.
     verdict = outcomes.verdict_of(failure)
-    return verdict.passes and verdict.outcome is outcomes.Outcome.UNKNOWN
+    return verdict.retryable and verdict.outcome is outcomes.Outcome.UNKNOWN

@@ -44,11 +44,24 @@ class World:
     """A number in [0, 1), for jitter."""
     order: WatchOrder = field(default_factory=WatchOrder)
 
-    def hold(self, size: int) -> bool:
+    def hold(self, size: int, stats: records.CallEnded, now: float) -> "Hold | None":
         """Take a place in the hold queue, if there is one."""
         if full := self.holds.enter(size):
             self.emit(records.Shed(full))
-        return not full
+            return None
+        return Hold(self.holds, size, stats, now)
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    queue: HoldQueue
+    size: int
+    stats: records.CallEnded
+    since: float
+
+    def release(self, now: float) -> None:
+        self.queue.leave(self.size)
+        self.stats.held_seconds += now - self.since
 
 
 @dataclass(slots=True, eq=False)
@@ -90,16 +103,16 @@ class Delivery:
         request: bytes,
         caller: Caller,
         arrived_at: float,
-        story: records.CallEnded,
+        stats: records.CallEnded,
     ) -> None:
-        """`story` collects what the call goes through. Several deliveries of one call add to the same."""
+        """`stats` collects what the call goes through. Several deliveries of one call add to the same."""
         self._world = world
         self.method = method
         self.plan = plan
         self.request = request
         self.caller = caller
         self.arrived_at = arrived_at
-        self.story = story
+        self.stats = stats
         self.ledger = Ledger(plan.safety, request)
         self._open: list[Attempt] = []
         self.attempt_seconds: float | None = None
@@ -111,7 +124,7 @@ class Delivery:
         self._last: Attempt | None = None
         self._failures = self._breaks = 0
         self._not_before = 0.0
-        self._held_since: float | None = None
+        self._hold: Hold | None = None
         self._hedged = False
         self._checked: Member | None = None
         self._token_refused_by: tuple[int, ...] = ()
@@ -130,6 +143,11 @@ class Delivery:
         """Whether only its attempts can tell its outcome. A silent connection is then worth waiting for."""
         return self.plan.safety is not Safety.REPEATABLE and not self.plan.settled_elsewhere
 
+    @property
+    def may_reply_in_parts(self) -> bool:
+        """Once a byte has gone to the client there is no retry, so only a call that it can repeat may."""
+        return self.plan.safety is Safety.REPEATABLE
+
     # Events
 
     def fault_in(self, attempt: Attempt, header: pb.Header) -> Failure | None:
@@ -147,7 +165,7 @@ class Delivery:
 
     def answered(self, attempt: Attempt, reply: bytes, now: float) -> None:
         self._open.remove(attempt)
-        self.story.upstream_seconds += now - attempt.sent_at
+        self.stats.upstream_seconds += now - attempt.sent_at
         if attempt.is_check:
             self._checked = attempt.member
         else:
@@ -155,18 +173,18 @@ class Delivery:
 
     def failed(self, attempt: Attempt, failure: Failure, now: float) -> Verdict:
         self._open.remove(attempt)
-        self.story.upstream_seconds += now - attempt.sent_at
+        self.stats.upstream_seconds += now - attempt.sent_at
         verdict = self._judge(attempt, failure)
         if not attempt.is_check:
             self.ledger.failed(failure, verdict)
-        elif not verdict.passes:
+        elif not verdict.retryable:
             # etcd judges a read's rights after the quorum round. The request will draw its own refusal.
             self._checked = attempt.member
             return verdict
         self.last_failure = failure
         if verdict is outcomes.CONNECTION_LOST:
             self._breaks += 1
-        if verdict.passes:
+        if verdict.retryable:
             self._last, self._last_verdict = attempt, verdict
             self._troubled(verdict.reason)
             if not verdict.at_once:
@@ -178,10 +196,9 @@ class Delivery:
 
     def ended(self, now: float) -> None:
         """It was answered or cancelled, and nothing more will be asked of it."""
-        if self._held_since is not None:
-            self._leave_hold(self._held_since, now)
+        self._release(now)
         ledger, plan = self.ledger, self.plan
-        if self.story.trouble and (ledger.overlapped or ledger.in_doubt) and not plan.settled_elsewhere:
+        if self.stats.trouble and (ledger.overlapped or ledger.in_doubt) and not plan.settled_elsewhere:
             known = Resolution.UNRESOLVED if ledger.in_doubt else Resolution.NOT_APPLIED
             resolution = Resolution.APPLIED if ledger.applied else known
             self._world.emit(records.WriteDoubted(self.method.name, resolution))
@@ -218,8 +235,7 @@ class Delivery:
     def next_step(self, now: float) -> Step:
         if (answer := self.ledger.answer) is not None:
             return answer
-        if self._held_since is not None:
-            self._leave_hold(self._held_since, now)
+        self._release(now)
         if self._open:
             stuck_at = max(self._stuck_at(attempt, now) for attempt in self._open)
             if stuck_at > now:
@@ -363,18 +379,18 @@ class Delivery:
             )
             return self.ledger.give_up(self._last_refusal() if overloaded else failure)
         if not self._open:
-            if not world.hold(len(self.request)):
+            self._hold = world.hold(len(self.request), self.stats, now)
+            if self._hold is None:
                 return self.ledger.give_up(outcomes.HOLD_FULL)
-            self._held_since = now
         return Wait(min(until, limit), stuck=bool(self._open))
 
-    def _leave_hold(self, since: float, now: float) -> None:
-        self._world.holds.leave(len(self.request))
-        self.story.held_seconds += now - since
-        self._held_since = None
+    def _release(self, now: float) -> None:
+        if self._hold is not None:
+            self._hold.release(now)
+            self._hold = None
 
     def _troubled(self, reason: str) -> None:
-        self.story.trouble = self.story.trouble or reason
+        self.stats.trouble = self.stats.trouble or reason
 
     def _last_refusal(self) -> Failure:
         failure = self.last_failure

@@ -55,14 +55,14 @@ class Ledger:
     def failed(self, failure: Failure, verdict: Verdict) -> None:
         self._open -= 1
         if self._safety is Safety.REPEATABLE:
-            if not verdict.passes:
+            if not verdict.retryable:
                 self.answer = failure
         elif verdict.outcome is Outcome.FINAL:
             self._refuse(failure)
         else:
             if verdict.outcome is Outcome.UNKNOWN:
                 self._unknown = failure
-                self._stopped |= not (verdict.passes and self._is_guarded())
+                self._stopped |= not (verdict.retryable and self._is_guarded())
             self._conclude()
 
     def give_up(self, failure: Failure) -> Failure:

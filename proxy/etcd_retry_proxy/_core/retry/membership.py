@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Final, TypeVar
 
 from etcd_retry_proxy._core import records
+from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -46,8 +47,9 @@ class Ask:
 
 @dataclass(frozen=True, slots=True)
 class FollowUp:
-    """Make a linearizable read on the very connection of the last `Ask`'s last attempt."""
+    """Make a linearizable read on this member's connection for calls. Fails if that has gone."""
 
+    member: Member
     seconds: float
 
 
@@ -71,7 +73,8 @@ class Result:
     in_doubt: bool = False
     """The verdict of the request's ledger."""
     cause: Failure | None = None
-    """How its last attempt ended."""
+    member: Member | None = None
+    """How its last attempt ended, and where."""
 
 
 Step = TakeTurn | Ask | FollowUp | EndTurn | Pause
@@ -125,9 +128,9 @@ class Change:
 class Join:
     """One caller's change. `steps` returns the reply, or raises `RpcError`."""
 
-    def __init__(self, change: Change, story: records.CallEnded, emit: records.Emit) -> None:
+    def __init__(self, change: Change, stats: records.CallEnded, emit: records.Emit) -> None:
         self._change = change
-        self._story = story
+        self._stats = stats
         self._emit = emit
         self._seconds = _FIRST_ATTEMPT_SECONDS
         self.in_doubt = False
@@ -178,15 +181,13 @@ class Join:
         if result.failure is None:
             return result.reply
         if result.in_doubt:
-            yield from self._lost(result.failure, result.cause, listed)
+            yield from self._lost(result.failure, result, listed)
             return None
         return (yield from self._refused(result.failure, listed))
 
-    def _lost(
-        self, failure: Failure, cause: Failure | None, listed: pb.MemberListResponse | None
-    ) -> _Steps[None]:
-        self.in_doubt = True
-        if listed is None or not outcomes.verdict_of(failure).passes:
+    def _lost(self, failure: Failure, result: Result, listed: pb.MemberListResponse | None) -> _Steps[None]:
+        self.in_doubt, cause, member = True, result.cause, result.member
+        if listed is None or not outcomes.verdict_of(failure).retryable:
             raise RpcError(failure)
         self._why_again = outcomes.reason_of(cause or failure)
         self._before_doubt = self._before_doubt or listed
@@ -196,12 +197,15 @@ class Join:
             # raft has dropped it or has it in the log, ahead of the next copy, which etcd would refuse for
             # its peer URLs. A copy that is still on its way could bring the member back after its removal.
             timed_out = cause is not None and cause.code is Code.DEADLINE_EXCEEDED
-            self._may_send = timed_out and (yield FollowUp(self._seconds)).failure is None
+            self._may_send = False
+            # Behind a balancer, the later call could take another path.
+            if timed_out and member is not None and not member.behind_balancer:
+                self._may_send = (yield FollowUp(member, self._seconds)).failure is None
 
     def _refused(self, failure: Failure, listed: pb.MemberListResponse | None) -> _Steps[bytes | None]:
         if self._change.waits_its_turn and failure.message in outcomes.JOIN_REFUSALS:
             self._refusal, self._why_again = failure, outcomes.JOIN_REFUSALS[failure.message]
-            self._story.trouble = self._story.trouble or self._why_again
+            self._stats.trouble = self._stats.trouble or self._why_again
             if failure.message == outcomes.TOO_MANY_LEARNERS and listed is not None:
                 now_listed = (yield from self._list()) or listed
                 self._learner_limit = max(1, _learners(listed), _learners(now_listed))

@@ -22,7 +22,7 @@ class Verdict:
     outcome: Outcome
     reason: str
     """The label in logs and metrics."""
-    passes: bool = True
+    retryable: bool = True
     """Another attempt could fare better."""
     stale_view: bool = False
     """The member is not what we took it for. The retry waits for a probe, and costs no budget."""
@@ -59,7 +59,7 @@ JOIN_REFUSALS: Final = {
 }
 """Membership refusals that pass with time, and their labels."""
 
-ANSWER: Final = Verdict(Outcome.FINAL, "answer", passes=False)
+ANSWER: Final = Verdict(Outcome.FINAL, "answer", retryable=False)
 NEVER_SENT: Final = Verdict(Outcome.NOT_APPLIED, "never_sent", stale_view=True)
 CONNECTION_LOST: Final = Verdict(Outcome.UNKNOWN, "connection_lost")
 MEMBER_LAGS: Final = Verdict(Outcome.NOT_APPLIED, "future_revision", at_once=True)
@@ -69,7 +69,7 @@ TOKEN_UNKNOWN_THERE: Final = Verdict(Outcome.NOT_APPLIED, "token_unknown", at_on
 FORWARDED_IN_VAIN: Final = Verdict(Outcome.UNKNOWN, "no_leader", stale_view=True)
 _STALE: Final = Verdict(Outcome.UNKNOWN, "stale_reply", stale_view=True)
 # Guessing "not applied" could apply a write twice.
-UNLISTED: Final = Verdict(Outcome.UNKNOWN, "unlisted", passes=False)
+UNLISTED: Final = Verdict(Outcome.UNKNOWN, "unlisted", retryable=False)
 _TIMED_OUT: Final = Verdict(Outcome.UNKNOWN, "timed_out")
 _STOPPED: Final = Verdict(Outcome.UNKNOWN, "server_stopped", stale_view=True)
 _CANCELLED: Final = Verdict(Outcome.UNKNOWN, "cancelled")
@@ -99,7 +99,7 @@ TRANSIENT: Final = {
     "etcdserver: request cancelled": _CANCELLED,
     "etcdserver: request canceled": _CANCELLED,
     # server/etcdserver/apply/quota.go performs the write and then returns this.
-    NO_SPACE: Verdict(Outcome.UNKNOWN, "no_space", passes=False),
+    NO_SPACE: Verdict(Outcome.UNKNOWN, "no_space", retryable=False),
 }
 
 _FINAL: Final = frozenset(
@@ -203,7 +203,7 @@ def as_unknown(failure: Failure) -> Failure:
     """
     verdict = verdict_of(failure)
     etcds_own_timeout = verdict is _TIMED_OUT and failure.code is Code.UNAVAILABLE
-    must_be_seen = verdict.outcome is Outcome.UNKNOWN and not verdict.passes
+    must_be_seen = verdict.outcome is Outcome.UNKNOWN and not verdict.retryable
     if etcds_own_timeout or (must_be_seen and failure.code not in _TRANSPORT_CODES):
         return failure
     return OUTCOME_UNKNOWN
@@ -213,7 +213,7 @@ def of_unlisted_method(failure: Failure) -> Failure:
     """What to tell the caller of a method that we do not know, which may be a write."""
     verdict = verdict_of(failure)
     # A method that makes inner calls gives their errors the code UNKNOWN, and one may follow a write.
-    from_within = failure.code is Code.UNKNOWN and verdict.passes
+    from_within = failure.code is Code.UNKNOWN and verdict.retryable
     return as_unknown(failure) if from_within or verdict.outcome is Outcome.UNKNOWN else failure
 
 

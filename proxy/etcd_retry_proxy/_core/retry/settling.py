@@ -165,7 +165,7 @@ class Copy:
         if failure.message == outcomes.NO_SPACE and self._fence is Fence.PUT:
             return self._settle(Fence.DELETE)
         # A full hold queue or an empty budget ends the proxy's own calls too. This one is worth repeating.
-        if outcomes.verdict_of(failure).passes:
+        if outcomes.verdict_of(failure).retryable:
             return self._settle(self._fence, _ASK_AGAIN_SECONDS)
         return self.inquiry_failed()
 
@@ -182,7 +182,7 @@ class Copy:
     def read_back_failed(self, step: ReadBack, failure: Failure) -> Step | None:
         if self._denial is not None and failure.message == outcomes.PERMISSION_DENIED:
             return SendBare(Skip.PERMISSION_DENIED)
-        if outcomes.verdict_of(failure).passes:
+        if outcomes.verdict_of(failure).retryable:
             return ReadBack(step.request, _ASK_AGAIN_SECONDS)
         return self.inquiry_failed()
 
@@ -197,7 +197,7 @@ class Copy:
 
     def _never_applies(self) -> Step:
         self.resolution, failure = Resolution.NOT_APPLIED, self._failure
-        if failure is None or outcomes.verdict_of(failure).passes:
+        if failure is None or outcomes.verdict_of(failure).retryable:
             return SendAgain("fenced", self._lost_slots)
         # Wrapping it again would meet the same error.
         return SendBare(Skip.NO_SPACE if failure.message == outcomes.NO_SPACE else Skip.NO_SLOT)

@@ -5,10 +5,43 @@ known, no request that could change it is still on its way, and every member is 
 """
 
 import itertools
+from dataclasses import replace
+from typing import Final
 
 from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.cluster.view import Route
+from etcd_retry_proxy._core.records import CallEnded
+from etcd_retry_proxy._core.retry import methods, outcomes
+from etcd_retry_proxy._core.retry.delivery import Hold, World
+from etcd_retry_proxy._core.retry.methods import Method
+from etcd_retry_proxy._core.retry.patience import limit_of
 from etcd_retry_proxy._core.retry.receipts import FREE, Skip, Slot
+from etcd_retry_proxy._core.rpc import Caller, Failure
+
+
+def own_call(method: Method) -> Method:
+    """It is sent again until it is answered, so it must be safe to repeat."""
+    return Method(method.path, "receipts", methods.REPEATABLE)
+
+
+OWN_TXN: Final = own_call(methods.TRANSACTION)
+CREATE: Final = replace(OWN_TXN, plan=methods.WRAPPED_WRITE)
+"""It is never repeated. A late copy could bring a deleted slot back with its first value, and so let a fenced
+write apply."""
+
+
+def without_a_slot(
+    world: World, caller: Caller, arrived_at: float, size: int, stats: CallEnded, now: float
+) -> tuple[Hold, float] | Skip | Failure:
+    """While no slot is free, a write is held until a time, goes without a receipt, or fails."""
+    stats.trouble = stats.trouble or "no_slot"
+    limit, failure = limit_of(caller, arrived_at, world.retry_window)
+    if now < limit and (hold := world.hold(size, stats, now)):
+        return hold, limit
+    if world.cluster.view.routes[Route.LEADER] is not None:
+        return Skip.NO_SLOT  # On a healthy cluster, the want of a slot must not fail a write.
+    return outcomes.HOLD_FULL if now < limit else failure
 
 
 class Slots:

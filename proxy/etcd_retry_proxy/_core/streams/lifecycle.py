@@ -195,7 +195,7 @@ class Lifecycle:
             # Only a simple token can be good where the stream was and bad where the proxy has taken it.
             our_doing = failure.message == outcomes.INVALID_TOKEN and self._served_by not in (None, member)
             self._stream_refused(member, outcomes.REOPEN if our_doing else failure, now)
-        elif (verdict := outcomes.verdict_of(failure)).passes:
+        elif (verdict := outcomes.verdict_of(failure)).retryable:
             verdict = _MEMBER_LOST if verdict is outcomes.CONNECTION_LOST else verdict
             self._back_off(verdict.reason, None if member.ejected else steps.Report(member, verdict), now)
         else:

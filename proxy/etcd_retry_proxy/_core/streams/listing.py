@@ -146,12 +146,12 @@ class Place:
 
 class Listing:
     def __init__(
-        self, world: World, request: bytes, caller: Caller, story: records.CallEnded, now: float
+        self, world: World, request: bytes, caller: Caller, stats: records.CallEnded, now: float
     ) -> None:
         self._world, self._timing = world, world.cluster.timing
         self._place = Place(request)
         self._caller = caller
-        self._story = story
+        self._stats = stats
         self.wake_at = math.inf
         self._reading = False
         self._member: Member | None = None
@@ -240,7 +240,7 @@ class Listing:
         assert member is not None
         if failure is None:
             return [End(None if place.complete else outcomes.REOPEN)]
-        if outcomes.verdict_of(failure).passes:
+        if outcomes.verdict_of(failure).retryable:
             return [Close(failure), End(None)] if place.complete else self._broke(failure, now)
         if failure.code is Code.UNIMPLEMENTED and place.begun:
             self._member = None
@@ -265,7 +265,7 @@ class Listing:
         if self._too_old and plan is methods.READ:
             plan = methods.LIST  # A hedge could go to a member that was passed over.
         delivery = Delivery(
-            self._world, methods.RANGE, plan, read, self._caller, self._waiting_since, self._story
+            self._world, methods.RANGE, plan, read, self._caller, self._waiting_since, self._stats
         )
         delivery.passed_over = self._too_old
         return Read(delivery)
@@ -280,7 +280,7 @@ class Listing:
             steps.append(Close())
             self._why_moved = self._member.state
         if self._why_moved:
-            self._story.trouble = self._story.trouble or self._why_moved
+            self._stats.trouble = self._stats.trouble or self._why_moved
             moved = records.StreamResumed if place.begun else records.Retried
             self._world.emit(moved(_NAME, self._why_moved, member.endpoint))
         self._member, self._keys_from_member, self._heard_at = member, 0, now
@@ -341,4 +341,4 @@ class Listing:
 
 
 def _is_refusal(failure: Failure) -> bool:
-    return failure.origin is Origin.ETCD and not outcomes.verdict_of(failure).passes
+    return failure.origin is Origin.ETCD and not outcomes.verdict_of(failure).retryable

@@ -39,7 +39,7 @@ class Search:
         harmless = {outcomes.FUTURE_REVISION} if self.trial else _TOKEN_IS_KNOWN
         if failure is None or failure.message in harmless:
             return member if self._is_fit(member) else None
-        if outcomes.verdict_of(failure).passes and member not in self._asked_again:
+        if outcomes.verdict_of(failure).retryable and member not in self._asked_again:
             self._asked_again.add(member)
             self._to_ask.append(member)
         return None
