@@ -17,8 +17,6 @@ from etcd_retry_proxy._transport.names import DialError, Place, connect, reach
 from etcd_retry_proxy._transport.native.calls import MemberConnection, Owner
 from etcd_retry_proxy._transport.native.wire import Wire
 
-__all__ = ["DialError", "Dialler", "MemberWire", "Place"]
-
 _ALERT_SECONDS: Final = 0.5
 _PEER_PORT: Final = "is this the peer port? etcd serves clients on 2379 by default, and peers on 2380"
 _CERTIFICATE_ALERTS: Final = ("CERTIFICATE", "UNKNOWN_CA", "DECRYPT_ERROR", "ACCESS_DENIED")

@@ -9,9 +9,10 @@ from etcd_retry_proxy._core.address import Address
 from etcd_retry_proxy._core.retry.outcomes import HEAD_TOO_LARGE
 from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
 from etcd_retry_proxy._ports import Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream, Vet
+from etcd_retry_proxy._transport.names import DialError, Place
 from etcd_retry_proxy._transport.native import heads, limits
 from etcd_retry_proxy._transport.native.calls import Call, MemberConnection, timed_out, unavailable
-from etcd_retry_proxy._transport.native.dialling import DialError, Dialler, MemberWire, Place
+from etcd_retry_proxy._transport.native.dialling import Dialler, MemberWire
 from etcd_retry_proxy._transport.native.frames import END_STREAM
 
 _REMEMBERED_HEADS: Final = 256
@@ -27,7 +28,7 @@ _CUT_SHORT: Final = unavailable("the connection was closed during the call")
 
 
 def dial(address: Address, pem: Pem | None = None, settings: Settings | None = None) -> Link:
-    """A link that is yet to connect. Each looks its name up anew."""
+    """A link that is yet to connect."""
     return _Link(address, Dialler(address, pem or Pem(), settings))
 
 
