@@ -27,7 +27,7 @@ class Apiserver:
     `flags` are added to its own. Entering waits until it is ready, unless `ready` is false.
     """
 
-    def __init__(self, etcd_servers, *flags, ready=True):
+    def __init__(self, etcd_servers, *flags, ready=True, version=None):
         self.folder = Path(tempfile.mkdtemp(prefix="etcd-retry-proxy-"))
         port, token = free_port(), secrets.token_hex(16)
         self.url = f"https://{HOST}:{port}"
@@ -55,7 +55,7 @@ class Apiserver:
         }
         """Points kubectl and helm here, and keeps them out of the user's home."""
         self._command = [
-            toolchain.path("kube-apiserver"),
+            toolchain.path(f"kube-apiserver-{version}" if version else "kube-apiserver"),
             f"--etcd-servers={etcd_servers}",
             f"--bind-address={HOST}",
             f"--secure-port={port}",

@@ -54,7 +54,7 @@ class Node:
         if patched:
             init["patches"] = {"directory": str(self.patches)}
         cluster = {
-            "kubernetesVersion": "v1.34.3",
+            "kubernetesVersion": f"v{toolchain.kubernetes_version()}.0",
             "certificatesDir": str(self.pki),
             **self.cluster,
             "apiServer": {"certSANs": ["127.0.0.1"], **self.cluster.get("apiServer", {})},
