@@ -153,7 +153,11 @@ class _Stream:
             self._upstream.resume()
 
     def from_member(self, message: bytes) -> None:
-        self._take(self._life.from_member, message)
+        """Every watch event passes here, so it spares itself the detour through `_take`."""
+        try:
+            self._take_steps(self._life.from_member(message, self._now()))
+        except Exception as error:
+            self._end(self._context.report_bug(error, self._method.name))
 
     def upstream_writable(self) -> None:
         self._take(self._life.member_blocked, False)
@@ -189,24 +193,26 @@ class _Stream:
     # Steps
 
     def _take(self, event: Callable[..., list[steps.Step]], *details: object) -> None:
-        if self._on_end is None:
-            return
         try:
-            for step in event(*details, self._now()):
-                if self._on_end is None:
-                    return  # The client went away on hearing an earlier step.
-                if type(step) is steps.ToClient:
-                    self._client.send(step.message)
-                    if not self._client.writable and self._upstream is not None:
-                        self._upstream.pause()
-                else:
-                    self._act(step)
-            if (wake_at := self._life.wake_at) < self._timer_at and self._on_end is not None:
-                if self._timer is not None:
-                    self._timer.cancel()
-                self._timer, self._timer_at = self._context.loop.call_at(wake_at, self._timer_fired), wake_at
+            if self._on_end is not None:
+                self._take_steps(event(*details, self._now()))
         except Exception as error:
             self._end(self._context.report_bug(error, self._method.name))
+
+    def _take_steps(self, next_steps: list[steps.Step]) -> None:
+        for step in next_steps:
+            if type(step) is steps.ToClient:
+                self._client.send(step.message)
+                if not self._client.writable and self._upstream is not None:
+                    self._upstream.pause()
+            else:
+                self._act(step)
+            if self._on_end is None:
+                return  # A client may go away on hearing a step, with others still to come.
+        if (wake_at := self._life.wake_at) < self._timer_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._timer_at = self._context.loop.call_at(wake_at, self._timer_fired), wake_at
 
     def _act(self, step: steps.Step) -> None:
         members, reads = self._context.members, self._streams.reads
