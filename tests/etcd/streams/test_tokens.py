@@ -264,7 +264,9 @@ async def test_a_revoked_token_works_on_no_member_that_lags(start, connect, pref
         )
         await asyncio.sleep(0.1)  # Long enough to reach the follower, and too short for it to be ejected.
     *unary, renewal = await calls
-    assert [getattr(result, "details", lambda: "served")() for result in unary] == [INVALID_TOKEN] * 4
+    # In etcd 3.4, HashKV's refusal has another prefix.
+    refusals = [getattr(result, "details", lambda: "served")().rpartition(": ")[2] for result in unary]
+    assert refusals == ["invalid auth token"] * 4
     assert isinstance(renewal, grpc.aio.AioRpcError) or not await checks_renewals(rig.leader)
 
 
