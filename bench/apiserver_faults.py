@@ -11,12 +11,12 @@ from statistics import quantiles
 import click
 
 from bench.common import PEERS, front, installed, print_table
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.faults import GRAY_FAULTS, PATH_FAULTS, add_ballast, strike
-from etcd_retry_proxy._lab.relay import Relay
 from tests.support import eventually
+from tests.support.cluster import Cluster
 from tests.support.kubernetes import Apiserver
 from tests.support.kubernetes_load import KubernetesLoad
+from tests.support.relay import Relay
 from tools import toolchain
 
 FRONTS = installed(["direct", *PEERS, "proxy", "exactly-once"])

@@ -15,9 +15,9 @@ from statistics import median
 from bench.common import front, print_table, target
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.retry.methods import RANGE_STREAM
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._transport.native import dial
 from tests.support import Etcd, get_op, put_op, reaches
+from tests.support.cluster import Cluster
 from tools import toolchain
 
 # prefix: (keys, bytes in a value, lists in a round)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import click
 
 from bench.common import OURS, PEERS, Front, front, holding, installed, loadgen, print_table, target
-from etcd_retry_proxy._lab.cluster import Cluster
 from tests.support import STEADY_LEADER, Authority
+from tests.support.cluster import Cluster
 from tools import toolchain
 
 

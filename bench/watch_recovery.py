@@ -20,11 +20,11 @@ import click
 import uvloop
 
 from bench.common import print_table
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, Stream, eventually, reaches
+from tests.support.cluster import Cluster
 from tools import toolchain
 
 _KEY = b"/watched"

@@ -14,14 +14,14 @@ import secrets
 
 import pytest
 
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.proxy import Proxy
-from etcd_retry_proxy._lab.relay import Relay
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import STEADY_LEADER, Authority, Etcd, acquainted  # noqa: E402
+from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.kubernetes import Apiserver  # noqa: E402
+from tests.support.relay import Relay  # noqa: E402
 from tools import toolchain  # noqa: E402
 
 _STARTED = pytest.StashKey[list]()

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import pytest
 
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.faults import strike
 from etcd_retry_proxy._lab.process import Process
 from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import eventually, exceeds, reaches, run
+from tests.support.cluster import Cluster
 from tests.support.kubernetes import Apiserver
 from tests.support.kubernetes_load import KubernetesLoad
 from tools import toolchain

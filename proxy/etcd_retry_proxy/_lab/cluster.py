@@ -14,7 +14,7 @@ from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._lab import disk
 from etcd_retry_proxy._lab.member import Member, Tls
 from etcd_retry_proxy._lab.peers import PeerNetwork
-from etcd_retry_proxy._lab.process import LocalError, Process
+from etcd_retry_proxy._lab.process import LocalError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _T = TypeVar("_T")
@@ -87,12 +87,6 @@ class Cluster:
         """The client URLs, as `--endpoints` takes them."""
         return ",".join(self.urls)
 
-    def use_root_password(self, password: str) -> None:
-        """Let the cluster's own calls log in, once auth is on."""
-        self._root_password = password
-        for member in self._every_member:
-            member.root_password = password
-
     # Looking
 
     async def leader(self) -> Member:
@@ -109,7 +103,7 @@ class Cluster:
                 raise LocalError(f"none of {members} leads")
             return members[answers.index(True)]
 
-        return await _persist(find)
+        return await persist(find)
 
     async def followers(self) -> list[Member]:
         """The members but the leader that are running, thawed and not cut off. Learners count."""
@@ -125,11 +119,6 @@ class Cluster:
     async def call(self, method: str, request: Message | None = None) -> bytes:
         """Make one call such as `KV/Put` on the leader. Raises `RpcError`."""
         return await (await self.leader()).call(method, request)
-
-    async def revision(self) -> int:
-        return pb.Reply.FromString(
-            await self.call("KV/Range", pb.RangeRequest(key=b"health"))
-        ).header.revision
 
     # Faults
 
@@ -151,7 +140,7 @@ class Cluster:
                 await leader.call("Maintenance/MoveLeader", pb.MemberRequest(id=target.id), timeout=2)
             return target
 
-        return await _persist(move)
+        return await persist(move)
 
     async def partition(self, member: Member) -> None:
         """Silently cut `member` off from its peers, both ways. Clients still reach it."""
@@ -164,12 +153,6 @@ class Cluster:
         """End every partition."""
         while self._network and self._isolated:
             await self._network.set_isolated(self._isolated.pop().peer_port, False)
-
-    async def compact(self, revision: int | None = None) -> int:
-        """Compact at `revision`, or else at the current one. Returns it."""
-        revision = revision or await self.revision()
-        await self.call("KV/Compact", pb.CompactionRequest(revision=revision, physical=True))
-        return revision
 
     # Membership
 
@@ -209,35 +192,7 @@ class Cluster:
 
         if member not in self.members:
             self.members.append(member)
-        await _persist(start)
-
-    async def add_learner(self, *flags: str, start: bool = True) -> Member:
-        """Add a learner, and `join` it unless `start` is false. etcd refuses in a cluster's first 5 s."""
-        member = await self.new_member(*flags)
-
-        async def add() -> int:
-            for listed in await self._member_list():
-                if member.peer_url in listed.peer_urls:
-                    return listed.id
-            request = pb.MemberAddRequest(peer_urls=[member.peer_url], is_learner=True)
-            return pb.MemberAddResponse.FromString(await self.call("Cluster/MemberAdd", request)).member.id
-
-        member.id = await _persist(add)
-        self.members.append(member)
-        if start:
-            await self.join(member)
-        return member
-
-    async def promote(self, member: Member) -> None:
-        """Make a learner a voter, once it has caught up."""
-
-        async def promote() -> None:
-            if any(listed.id == member.id and listed.is_learner for listed in await self._member_list()):
-                await self.call("Cluster/MemberPromote", pb.MemberRequest(id=member.id))
-            if (await member.status()).is_learner:
-                raise LocalError(f"{member.name} is still a learner")
-
-        await _persist(promote)
+        await persist(start)
 
     async def remove(self, member: Member) -> None:
         """Remove a member, the leader too. Its process then exits by itself."""
@@ -246,57 +201,8 @@ class Cluster:
             if any(listed.id == member.id for listed in await self._member_list()):
                 await self.call("Cluster/MemberRemove", pb.MemberRequest(id=member.id))
 
-        await _persist(remove)
+        await persist(remove)
         self.members.remove(member)
-
-    # Disaster recovery
-
-    async def snapshot(self) -> Path:
-        file = self.folder / f"{secrets.token_hex(4)}.snapshot"
-        await (await self.leader()).snapshot(file)
-        return file
-
-    async def restore(
-        self, snapshot: Path, tool: Sequence[str | Path], *, new_cluster_id: bool = False
-    ) -> None:
-        """Kill every member, restore each from `snapshot` on its old ports, and wait until they serve.
-
-        `tool` is a command with the flags of `etcdutl snapshot restore`. The ID is a hash of the members'
-        peer URLs and a token, so it can stay the same only if the members are the founding ones.
-        """
-        if new_cluster_id:
-            self._token = secrets.token_hex(8)
-        await asyncio.gather(*(member.kill() for member in self.members))
-        for member in self.members:
-            shutil.rmtree(member.data_dir)
-            member.bootstrap_flags = self._founding_flags()
-            flags = [
-                f"--name={member.name}",
-                f"--data-dir={member.data_dir}",
-                f"--initial-advertise-peer-urls={member.peer_url}",
-            ]
-            restore = Process([*tool, *flags, *member.bootstrap_flags, snapshot], member.log)
-            if await restore.wait():
-                raise LocalError(f"restoring {member.name} failed:\n{restore.output(15)}")
-        for member in self.members:
-            member.start()
-        await self.wait_healthy()
-
-    async def force_new_cluster(self, member: Member) -> list[Member]:
-        """Restart `member` with `--force-new-cluster`, as the only member. Returns the others.
-
-        They are left as they are. In a partitionable cluster they are also cut off from `member`, so if
-        they run, they go on as a second cluster under the same ID.
-        """
-        others = [other for other in self.members if other is not member]
-        await member.kill()
-        # Told that they were removed, the others would exit.
-        if self._network:
-            await self._network.set_isolated(member.peer_port, True)
-        member.start("--force-new-cluster")
-        self.members = [member]
-        await self.wait_healthy()
-        return others
 
     def _founding_flags(self) -> list[str]:
         peers = ",".join(f"{member.name}={member.peer_url}" for member in self.members)
@@ -310,7 +216,7 @@ class Cluster:
         return pb.MemberListResponse.FromString(reply).members
 
 
-async def _persist(attempt: Callable[[], Awaitable[_T]]) -> _T:
+async def persist(attempt: Callable[[], Awaitable[_T]]) -> _T:
     """Repeat `attempt` through failures that pass with time."""
     deadline = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
     while True:

@@ -7,9 +7,9 @@ import re
 from collections import Counter
 
 from etcd_retry_proxy._lab.proxy import Proxy
-from etcd_retry_proxy._lab.relay import Relay
 from tests.etcd.linearizability.history import recording
 from tests.support import eventually
+from tests.support.relay import Relay
 from tests.support.tuned import tuned
 
 MODES = {"default": (), "exactly-once": ("--exactly-once",)}

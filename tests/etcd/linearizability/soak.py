@@ -18,11 +18,11 @@ from pathlib import Path
 import click
 
 from etcd_retry_proxy._cli.params import DURATION
-from etcd_retry_proxy._lab.cluster import Cluster
 from tests.etcd.linearizability import footprint
 from tests.etcd.linearizability.history import check
 from tests.etcd.linearizability.locks import Contest
 from tests.etcd.linearizability.rig import MODES, Rig
+from tests.support.cluster import Cluster
 from tools import toolchain
 
 

@@ -6,9 +6,9 @@ import psutil
 import pytest
 from grpc.aio import AioRpcError
 
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from tests.support import Etcd, during_an_election, exceeds
+from tests.support.cluster import Cluster
 from tests.support.running import eventually
 from tools import toolchain
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import pytest
 
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.proxy import Proxy
-from etcd_retry_proxy._lab.relay import Relay
 from tests.support import eventually
+from tests.support.cluster import Cluster
+from tests.support.relay import Relay
 from tools import toolchain
 
 

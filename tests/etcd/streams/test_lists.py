@@ -8,9 +8,9 @@ import grpc
 import pytest
 
 from etcd_retry_proxy._core.retry.patience import TRANSFER_SECONDS
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, eventually, get_op, put_op, reaches
+from tests.support.cluster import Cluster
 from tools import toolchain
 
 KEYS = 600

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import STEADY_LEADER, VERDICT_SECONDS, eventually, reaches
+from tests.support.cluster import Cluster
 from tools import toolchain
 
 WATCHERS = "etcd_debugging_mvcc_watcher_total"
