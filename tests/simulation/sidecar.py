@@ -18,14 +18,6 @@ def _endpoints(machines):
     return tuple(parse_endpoint(url_of(machine)) for machine in machines)
 
 
-class _OrderedSet(dict):
-    def add(self, item):
-        self[item] = None
-
-    def discard(self, item):
-        self.pop(item, None)
-
-
 class Sidecar:
     def __init__(self, world, machines, on_reply, flags):
         """With `state_dir=True`, it gets a folder that outlasts its restarts."""
@@ -51,12 +43,6 @@ class Sidecar:
         self.proxy = Proxy(
             self.settings, self._dial, partial(world.emitted, self), random.Random(world.rng.random())
         )
-        # A set of callbacks is called in the order of their memory addresses, which no seed could replay.
-        members = self.proxy._context.members
-        if isinstance(members.listeners, set):
-            members.listeners = _OrderedSet.fromkeys(
-                sorted(members.listeners, key=lambda it: it.__qualname__)
-            )
         self._running = asyncio.create_task(self.proxy.run())
 
     @property
