@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from etcd_retry_proxy._core import account
 from etcd_retry_proxy._transport.native import heads, limits
 from etcd_retry_proxy._transport.native.calls import Call, MemberConnection
 from etcd_retry_proxy._transport.native.frames import END_STREAM
@@ -13,7 +14,8 @@ MAX_REQUEST_BYTES = 1 << 20
 
 def tallies():
     """All that the process counts across connections."""
-    return [tally.bytes for tally in (limits.replies, limits.stream_growth, limits.reply_growth, Call.unsent)]
+    growth = limits.stream_growth, limits.reply_growth
+    return [tally.bytes for tally in (account.arrivals, account.replies, *growth, Call.unsent)]
 
 
 class Party:
@@ -152,7 +154,7 @@ class ServerEnd(_End):
 
     def close(self):
         super().close()
-        assert (self.server.open_streams, self.server.arriving_bytes) == (0, 0)
+        assert self.server.open_streams == 0
         assert self.connection.unread_replies == 0
 
 

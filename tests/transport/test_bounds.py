@@ -10,6 +10,7 @@ import pytest
 from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame, HeadersFrame, PingFrame, RstStreamFrame, WindowUpdateFrame
 
+from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.retry.outcomes import TOO_MANY_REQUESTS
 from etcd_retry_proxy._core.rpc import Code
 from etcd_retry_proxy._transport.native import limits
@@ -31,9 +32,9 @@ def lower(monkeypatch):
 
 
 @pytest.fixture
-async def server(start, lower):
+async def server(start, monkeypatch):
     """A bystander's call is open throughout each test, and must still be answered at its end."""
-    lower(ARRIVING_BYTES=0)  # It is then twice the largest request.
+    monkeypatch.setattr(account, "ARRIVING_BYTES", 0)  # It is then twice the largest request.
     server = await start(Server("native", max_request_bytes=500_000))
     bystander = await start(Client("native", server.address))
     call = bystander.call(HOLD)
@@ -312,7 +313,7 @@ async def test_call_that_was_served_is_never_told_that_it_was_refused(server, wi
 
 
 async def test_client_that_leaves_its_replies_unread_gets_no_new_call(wire, lower):
-    lower(UNREAD_REPLIES=10, REPLY_BYTES=limits.replies.bytes + 10_000)
+    lower(UNREAD_REPLIES=10, REPLY_BYTES=account.replies.bytes + 10_000)
     wire.send(w.settings({4: 0}), *(w.call(stream, ECHO, bytes(2000)) for stream in odd(12)))
     assert await status_of(wire, 23) == TOO_MANY
     wire.send(w.settings({4: 65_535}))

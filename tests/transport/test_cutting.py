@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.streams.cutting import cut_response
 from etcd_retry_proxy._transport.native import limits
 from etcd_retry_proxy._transport.native.messages import Grants
@@ -127,7 +128,7 @@ def test_long_revision_waits_its_turn_like_any_long_message(no_room):
     member, sent = Member(), response([[10], [10_000] * 1_000, [10]])
     member.send(sent, lose=5_000_000)
     assert member.watch.flow.held_bytes > 4_000_000
-    assert limits.replies.bytes >= member.watch.flow.held_bytes
+    assert account.replies.bytes >= member.watch.flow.held_bytes
     member.close()
 
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from typing import Final, Self, cast
 
+from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import Caller, Failure, RpcError
 from etcd_retry_proxy._ports import CallHandler, Service, StreamHandler
@@ -23,7 +24,10 @@ async def unary(service: Service, path: str, caller: Caller, request: bytes) -> 
 class Call:
     """Both a `Responder` and a `ClientStream`. Leaving its `with` block cancels it, unless it has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, takes_parts: bool = False) -> None:
+        self._takes_parts = takes_parts
+        self.long_size: int | None = None
+        """Set if the replies are the parts of one."""
         self._handler: CallHandler | None = None
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
@@ -40,6 +44,8 @@ class Call:
 
     def __exit__(self, *_: object) -> None:
         self.abort(outcomes.CALLER_GAVE_UP)
+        self._count(-self._backlog_bytes)
+        self._backlog.clear()
 
     def abort(self, failure: Failure) -> None:
         handler = self._handler
@@ -71,11 +77,15 @@ class Call:
                 continue
             yield self._backlog[0]
             was_behind = not self.writable
-            self._backlog_bytes -= len(self._backlog.popleft())
+            self._count(-len(self._backlog.popleft()))
             if was_behind and self.writable and self._handler is not None:
                 self._handler.on_writable()
         if self._failure is not None:
             raise RpcError(self._failure)
+
+    def _count(self, size: int) -> None:
+        self._backlog_bytes += size
+        account.replies.bytes += size
 
     # For the service
 
@@ -86,7 +96,7 @@ class Call:
     def send(self, message: bytes) -> None:
         if not self._ended:
             self._backlog.append(message)
-            self._backlog_bytes += len(message)
+            self._count(len(message))
             self._news.set()
 
     def end(self, failure: Failure | None) -> None:
@@ -107,5 +117,9 @@ class Call:
     def fail(self, failure: Failure) -> None:
         self.end(failure)
 
-    def reply_in_parts(self, size: int, head: bytes) -> None:
-        """Only a whole message can be turned into JSON."""
+    def reply_in_parts(self, size: int, head: bytes) -> Self | None:
+        if self._ended or not self._takes_parts:
+            return None
+        self.long_size = size
+        self.send(head)
+        return self

@@ -9,9 +9,10 @@ from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._gateway.answers import BadHttp
 from etcd_retry_proxy._gateway.exchange import Body, Exchange, Response
-from etcd_retry_proxy._gateway.limits import Allowance, Limits
+from etcd_retry_proxy._gateway.limits import Limits
 from etcd_retry_proxy._gateway.parsing import Head
 from etcd_retry_proxy._gateway.peer import Peer
+from etcd_retry_proxy._gateway.share import Share
 
 _UNREADABLE: Final = Head("", "", "", {})
 
@@ -22,11 +23,11 @@ class Connection(asyncio.Protocol):
         answer: Callable[[Exchange], Awaitable[None]],
         trusted: bool,
         limits: Limits,
-        allowance: Allowance,
+        share: Share,
         open_connections: set["Connection"],
     ) -> None:
         self._answer, self._trusted = answer, trusted
-        self._limits, self._allowance = limits, allowance
+        self._limits, self._share = limits, share
         self._open_connections = open_connections
         self._response: Response | None = None
         self._stopping = False
@@ -36,7 +37,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._client = name_of_client(transport)
-        self._peer = Peer(self._transport, self._limits)
+        self._peer = Peer(self._transport, self._limits, self._share)
         self._open_connections.add(self)
         self._task = asyncio.create_task(self._serve())
         self._task.add_done_callback(self._close)
@@ -108,10 +109,12 @@ class Connection(asyncio.Protocol):
 
     async def _serve_one(self, head: Head) -> bool:
         """Whether the connection can carry another request."""
-        body = Body(head, self._peer, self._limits, self._allowance)
+        body = Body(head, self._peer, self._limits)
         response = self._response = Response(head, self._peer)
         try:
-            await self._answer(Exchange(head, body, response, self._trusted, self._limits, self._client))
+            await self._answer(
+                Exchange(head, body, response, self._trusted, self._limits, self._share, self._client)
+            )
         except RpcError as error:
             response.keep_alive &= body.complete
             response.fail(error.failure)
@@ -123,10 +126,11 @@ class Connection(asyncio.Protocol):
             response.fail(outcomes.BUG if isinstance(error, Exception) else outcomes.OUTCOME_UNKNOWN)
             raise
         finally:
-            body.drop()
+            body.close()
         self._response = None
         if not body.complete:
             await self._peer.linger()
             return False
+        await asyncio.sleep(0)  # Pipelined requests that are refused at once would keep the loop.
         await response.drained(self._limits.stall_seconds)
         return response.keep_alive

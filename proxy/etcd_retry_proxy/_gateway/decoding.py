@@ -1,59 +1,84 @@
-"""Requests, from JSON to protobuf.
+"""Requests, from JSON to protobuf, in steps that are short whatever the request.
 
 Python's protobuf guesses where etcd refuses: it drops the characters of a key that are not base64, reads `[]`
-as an empty message and rounds 64-bit numbers. A guess could write the wrong key, so each value is first held
-to etcd's rules here.
+as an empty message and rounds 64-bit numbers. A guess could write the wrong key, so each value is held to
+etcd's rules here.
 """
 
 import json
 import re
+from binascii import a2b_base64
+from collections.abc import Generator
 from decimal import Decimal
 from functools import cache
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
-from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
-from google.protobuf.message import Message
+from google.protobuf.message import EncodeError, Message
 
 from etcd_retry_proxy._core.rpc import Code
 from etcd_retry_proxy._gateway.answers import refusal
 
+T = TypeVar("T")
+Steps = Generator[None, None, T]
+
 _NUMBER: Final = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_BASE64: Final = re.compile(r"([A-Za-z0-9+/]*+|[A-Za-z0-9_-]*+)(={0,2})")
 _STRUCTURE: Final = re.compile(rb'\\.|["{}]', re.DOTALL)
 _MAX_DIGITS: Final = 20
+_LONGEST_NUMBER: Final = 1_000
+_BYTES_PER_STEP: Final = 256 << 10
+_FIELDS_PER_STEP: Final = 64
+_ESCAPES_PER_VALUE: Final = 10
+"""This many cost the JSON parser about as much as one value."""
+_TO_STANDARD_BASE64: Final = str.maketrans("-_+/", "+/!!")
 
 
-class _Object(list[tuple[str, Any]]):
-    """A JSON object as its pairs, which keeps a repeated name in sight."""
+class _Number(str):
+    """A JSON number as it was written. Most are never needed, and a long one is slow to convert."""
+
+    __slots__ = ()
 
 
 def _not_json(word: str) -> None:
     raise ValueError(f"{word} is not JSON")
 
 
+# An object becomes a tuple of its pairs, which keeps a repeated name in sight.
 _DECODER: Final = json.JSONDecoder(
-    object_pairs_hook=_Object, parse_float=Decimal, parse_int=Decimal, parse_constant=_not_json
+    object_pairs_hook=tuple, parse_float=_Number, parse_int=_Number, parse_constant=_not_json
 )
 
 
-def decode(kind: type[Message], body: bytearray, max_values: int) -> bytes:
+def decode(kind: type[Message], body: bytearray, max_values: int) -> Steps[bytes]:
     """As in etcd, no JSON at all is an empty request, and what follows the first value is ignored.
 
     Raises `RpcError`.
     """
-    if body.count(b",") + body.count(b"[") > max_values:
-        raise refusal(Code.RESOURCE_EXHAUSTED, f"the request has more than {max_values} JSON values")
+    values, start = 0, None
+    for at in range(0, len(body), _BYTES_PER_STEP):
+        # The parser takes the whole text in one step, so its work is bounded beforehand.
+        part = body[at : at + _BYTES_PER_STEP]
+        values += sum(map(part.count, b",[{")) + part.count(b"\\") // _ESCAPES_PER_VALUE
+        if values > max_values:
+            raise refusal(Code.RESOURCE_EXHAUSTED, f"the request has more than {max_values} JSON values")
+        if start is None and (rest := part.lstrip(b" \t\r\n")):
+            start = at + len(part) - len(rest)
+        yield
+    if start is None:
+        return b""
     try:
-        if not (text := body.decode().lstrip(" \t\r\n")):
-            return b""
-        document, _ = _DECODER.raw_decode(text)
-        message = json_format.ParseDict(_checked_object(document, kind.DESCRIPTOR, "the request"), kind())
-    except (ValueError, json_format.ParseError) as error:
+        text = body.decode()
+        yield
+        document, _ = _DECODER.raw_decode(text, start)
+        del text
+        yield from _fill(message := kind(), document, "the request")
+        del document
+        yield
+        return message.SerializeToString()
+    except ValueError as error:
         raise refusal(Code.INVALID_ARGUMENT, f"bad JSON: {error}") from None
-    except (RecursionError, ArithmeticError):
+    except (RecursionError, ArithmeticError, EncodeError):
         raise refusal(Code.INVALID_ARGUMENT, "bad JSON: it nests too deeply, or a number is absurd") from None
-    return message.SerializeToString()
 
 
 @cache
@@ -61,66 +86,90 @@ def _fields_by_spelling(descriptor: Any) -> dict[str, FieldDescriptor]:
     return {name: field for field in descriptor.fields for name in (field.name, field.json_name)}
 
 
-def _checked_object(document: object, descriptor: Any, where: str) -> dict[str, object]:
-    if not isinstance(document, _Object):
+def _fill(message: Message, document: object, where: str) -> Steps[None]:
+    if type(document) is not tuple:
         raise ValueError(f"{where} must be an object")
-    fields = _fields_by_spelling(descriptor)
-    checked: dict[str, object] = {}
-    for name, value in document:
-        if (field := fields.get(name)) is None:
+    message.SetInParent()
+    fields, seen = _fields_by_spelling(message.DESCRIPTOR), set()
+    for position, (spelling, value) in enumerate(document):
+        if not position % _FIELDS_PER_STEP:
+            yield
+        if (field := fields.get(spelling)) is None:
             continue
-        if field.name in checked:
-            raise ValueError(f'"{field.name}" is given twice')
+        if (name := field.name) in seen:
+            raise ValueError(f'"{name}" is given twice')
+        seen.add(name)
         if value is None:
-            checked[field.name] = None
-        elif not field.is_repeated:
-            checked[field.name] = _checked_value(value, field)
-        elif type(value) is list:
-            items = (_checked_value(item, field) for item in value)
-            checked[field.name] = [item for item in items if item is not None]
-        else:
-            raise ValueError(f'"{field.name}" must be a list')
-    return checked
+            continue
+        if field.is_repeated:
+            if type(value) is not list:
+                raise ValueError(f'"{name}" must be a list')
+            items = getattr(message, name)
+            for item in value:
+                yield
+                if field.message_type is not None:
+                    yield from _fill(items.add(), item, f'"{name}"')
+                elif (scalar := (yield from _scalar(item, field))) is not None:
+                    items.append(scalar)
+        elif field.containing_oneof and (other := message.WhichOneof(field.containing_oneof.name)):
+            raise ValueError(f'"{name}" cannot be given with "{other}"')
+        elif field.message_type is not None:
+            yield from _fill(getattr(message, name), value, f'"{name}"')
+        elif (scalar := (yield from _scalar(value, field))) is not None:
+            setattr(message, name, scalar)  # It raises ValueError for a number out of range.
 
 
-def _checked_value(value: object, field: FieldDescriptor) -> object:
+def _scalar(value: object, field: FieldDescriptor) -> Steps[object]:
     """None for an enum name that is not known, which etcd skips as it does an unknown field."""
-    where = f'"{field.name}"'
-    if field.message_type is not None:
-        return _checked_object(value, field.message_type, where)
-    if field.enum_type is not None and isinstance(value, str):
-        return value if value in field.enum_type.values_by_name else None
-    if field.type == field.TYPE_BOOL:
-        valid, expected = isinstance(value, bool), "true or false"
+    result: object
+    if field.type == field.TYPE_BYTES:
+        result, expected = (yield from _from_base64(value)) if type(value) is str else None, "base64"
+    elif field.enum_type is not None and type(value) is str:
+        named = field.enum_type.values_by_name.get(value)
+        return named and named.number
+    elif field.type == field.TYPE_BOOL:
+        result, expected = value if type(value) is bool else None, "true or false"
     elif field.type == field.TYPE_STRING:
-        valid, expected = isinstance(value, str), "a string"
-    elif field.type == field.TYPE_BYTES:
-        if isinstance(value, str):
-            value = value.replace("\r", "").replace("\n", "") if _is_base64(value) else None
-        valid, expected = isinstance(value, str), "base64"
+        result, expected = value if type(value) is str else None, "a string"
     else:
-        value = _whole_number(value)
-        valid, expected = value is not None, "a whole number"
-    if not valid:
-        raise ValueError(f"{where} must be {expected}")
-    return value
+        result, expected = _whole_number(value), "a whole number"
+    if result is None:
+        raise ValueError(f'"{field.name}" must be {expected}')
+    return result
 
 
-def _is_base64(text: str) -> bool:
+def _from_base64(text: str) -> Steps[bytes | None]:
     """In one alphabet. Line breaks are skipped, but count toward the length that says if padding is due."""
-    match = _BASE64.fullmatch(text.replace("\r", "").replace("\n", ""))
-    if match is None:
-        return False
-    digits, padding = match.end(1), len(match[2])
-    return (digits + padding) % 4 == 0 if len(text) % 4 == 0 else not padding and digits % 4 != 1
+    for_urls = "-" in text or "_" in text
+    parts, digits = [], ""
+    try:
+        for at in range(0, len(text), _BYTES_PER_STEP):
+            part = text[at : at + _BYTES_PER_STEP].replace("\r", "").replace("\n", "")
+            digits += part.translate(_TO_STANDARD_BASE64) if for_urls else part
+            if at + _BYTES_PER_STEP < len(text):
+                whole = max(0, len(digits) - 1) // 4 * 4  # The last group stays, since it may be padded.
+                if "=" in digits[:whole]:
+                    return None
+                parts.append(a2b_base64(digits[:whole], strict_mode=True))
+                digits = digits[whole:]
+                yield
+        if len(text) % 4:
+            if "=" in digits:
+                return None
+            digits += "=" * (-len(digits) % 4)
+        if len(digits) % 4 or "=" in digits[:-2]:
+            return None
+        parts.append(a2b_base64(digits, strict_mode=True))
+    except ValueError:
+        return None
+    return b"".join(parts)
 
 
 def _whole_number(value: object) -> int | None:
-    if isinstance(value, str) and _NUMBER.fullmatch(value):
-        value = Decimal(value)
-    if isinstance(value, Decimal) and value.adjusted() < _MAX_DIGITS and value == value.to_integral_value():
-        return int(value)
-    return None
+    if not (isinstance(value, str) and len(value) <= _LONGEST_NUMBER and _NUMBER.fullmatch(value)):
+        return None
+    number = Decimal(value)
+    return int(number) if number.adjusted() < _MAX_DIGITS and number == number.to_integral_value() else None
 
 
 class ObjectFinder:

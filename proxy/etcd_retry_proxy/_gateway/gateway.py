@@ -11,7 +11,8 @@ from etcd_retry_proxy._gateway.answers import Answer
 from etcd_retry_proxy._gateway.connection import Connection
 from etcd_retry_proxy._gateway.exchange import Exchange
 from etcd_retry_proxy._gateway.health import ReportingService
-from etcd_retry_proxy._gateway.limits import Allowance, Limits
+from etcd_retry_proxy._gateway.limits import Limits
+from etcd_retry_proxy._gateway.share import Share
 
 _DRAIN_POLL_SECONDS: Final = 0.02
 _FLUSH_SECONDS: Final = 0.5
@@ -21,8 +22,7 @@ class Gateway:
     def __init__(self, service: ReportingService, settings: Settings, limits: Limits | None = None) -> None:
         self._service = service
         self._limits = limits or Limits.of(settings)
-        # One request of the largest size must always fit.
-        self._allowance = Allowance(max(self._limits.all_bodies_bytes, self._limits.body_bytes))
+        self._share = Share()
         self._connections: set[Connection] = set()
 
     @property
@@ -30,7 +30,7 @@ class Gateway:
         return len(self._connections)
 
     def protocol(self, trusted: bool) -> asyncio.Protocol:
-        return Connection(self._answer, trusted, self._limits, self._allowance, self._connections)
+        return Connection(self._answer, trusted, self._limits, self._share, self._connections)
 
     def stop_accepting(self) -> None:
         """Take no new request. Open ones go on."""

@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import re
+from collections import deque
 from collections.abc import AsyncIterator
 from typing import Final
 
+from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import TRANSFERS, Shape
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, RpcError
 from etcd_retry_proxy._gateway import calls
 from etcd_retry_proxy._gateway.answers import Answer, BadHttp, refusal
 from etcd_retry_proxy._gateway.decoding import ObjectFinder, decode
-from etcd_retry_proxy._gateway.encoding import PIECE_BYTES, encode
+from etcd_retry_proxy._gateway.encoding import PIECE_BYTES, Encoder, encode_short
 from etcd_retry_proxy._gateway.exchange import Exchange, too_large
 from etcd_retry_proxy._gateway.routes import ROUTES, Route
 from etcd_retry_proxy._ports import Service
@@ -28,7 +30,8 @@ _METADATA_BY_HEADER: Final = {
 _TIMEOUT: Final = re.compile(r"([0-9]{1,18})([HMSmun])")
 _SECONDS_BY_UNIT: Final = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 _LONGEST_TIMEOUT_SECONDS: Final = 365 * 24 * 3600
-_DECODED_INLINE_BYTES: Final = 16 << 10
+_SHORT_BYTES: Final = 1 << 10
+"""A request of this size is little more work than a gRPC call, and waits for no turn."""
 
 
 async def answer(service: Service, exchange: Exchange) -> None:
@@ -48,21 +51,29 @@ async def answer(service: Service, exchange: Exchange) -> None:
 async def _unary(service: Service, route: Route, exchange: Exchange) -> None:
     await exchange.body.read_all()
     request = await _take_request(route, exchange)
-    reply = await calls.unary(service, route.method.path, _caller(exchange), request)
-    response = exchange.response
-    if len(reply) < PIECE_BYTES:
-        response.send(Answer(200, b"".join(encode(route.reply, reply))))
-        return
-    for piece in encode(route.reply, reply):
-        response.send_chunk(piece)
-        await response.drained(exchange.limits.stall_seconds)
+    response, encoder = exchange.response, None
+    with calls.Call(takes_parts=True) as call:
+        call.attach(service.call(route.method.path, _caller(exchange), request, call))
+        del request
+        async for part in call.replies():
+            if call.long_size is None and len(part) < PIECE_BYTES:
+                response.send(Answer(200, encode_short(route.reply, part)))
+                return
+            encoder = encoder or Encoder(route.reply, call.long_size or len(part), in_order=True)
+            await exchange.share.turn()
+            for piece in encoder.feed(part):
+                response.send_chunk(piece)
+                await response.drained(exchange.limits.stall_seconds)
+                await exchange.share.turn()
+    assert encoder is not None
+    encoder.check_finished()
     response.end_chunks()
 
 
 async def _stream(service: Service, route: Route, exchange: Exchange) -> None:
     requests = _requests(route, exchange)
     first = await anext(requests, None)
-    exchange.body.due_at = None  # A client may keep the body open, and add requests when it likes.
+    exchange.body.was_served = True
     caller, response = _caller(exchange), exchange.response
     response.is_stream = True
     with calls.Call() as call:
@@ -70,7 +81,7 @@ async def _stream(service: Service, route: Route, exchange: Exchange) -> None:
         feeding = asyncio.create_task(_feed(call, first, requests, exchange))
         try:
             async for reply in call.replies():
-                response.send_chunk(await _line(route, reply))
+                await _send_line(route, reply, exchange)
                 await response.drained(None)
         finally:
             feeding.cancel()
@@ -121,25 +132,46 @@ async def _requests(route: Route, exchange: Exchange) -> AsyncIterator[bytes]:
 
 async def _take_request(route: Route, exchange: Exchange, size: int | None = None) -> bytes:
     """Turn the body, or its first `size` bytes, into a request."""
-    document, limits = exchange.body.data[:size], exchange.limits
-    if len(document) <= _DECODED_INLINE_BYTES:
-        request = decode(route.request, document, limits.json_values)
-    else:
-        request = await asyncio.to_thread(decode, route.request, document, limits.json_values)
-    exchange.body.drop(size)
+    body, limits = exchange.body, exchange.limits
+    document = body.data if size is None else body.data[:size]
+    steps, is_short = decode(route.request, document, limits.json_values), len(document) <= _SHORT_BYTES
+    try:
+        while True:
+            if not is_short:
+                await exchange.share.turn()
+            next(steps)
+    except StopIteration as end:
+        request: bytes = end.value
+    body.drop(size)
     if len(request) > limits.message_bytes:
         raise too_large(len(request), limits.message_bytes)
     return request
 
 
-async def _line(route: Route, reply: bytes) -> bytes:
+async def _send_line(route: Route, reply: bytes, exchange: Exchange) -> None:
     """A stream's reply must go as one chunk, since clients such as etcd3gw parse each chunk by itself."""
-    pieces: list[bytes] = []
-    for piece in encode(route.reply, reply):
-        if pieces:
-            await asyncio.sleep(0)
-        pieces.append(piece)
-    return b"".join((b'{"result":', *pieces, b"}\n"))
+    response = exchange.response
+    await exchange.share.turn()
+    if len(reply) < PIECE_BYTES:
+        response.send_chunk(b'{"result":%b}\n' % encode_short(route.reply, reply))
+        return
+    encoder, pieces, counted = Encoder(route.reply, len(reply), in_order=False), deque([b'{"result":']), 0
+    try:
+        for piece in encoder.feed(reply):
+            pieces.append(piece)
+            counted += len(piece)
+            account.replies.bytes += len(piece)
+            await exchange.share.turn()
+        encoder.check_finished()
+        pieces.append(b"}\n")
+        response.begin_chunk(sum(map(len, pieces)))
+        while pieces:
+            response.add_to_chunk(pieces.popleft())
+            await response.drained(None)
+            await exchange.share.turn()
+        response.end_chunk()
+    finally:
+        account.replies.bytes -= counted
 
 
 def _caller(exchange: Exchange) -> Caller:

@@ -12,8 +12,6 @@ _ROOM_FOR_NAMES = 64 << 10
 class Limits:
     message_bytes: int
     """One request, once it is turned into protobuf."""
-    all_bodies_bytes: int
-    """What all connections together may hold of bodies that are still arriving."""
     head_bytes: int = 64 << 10
     read_ahead_bytes: int = 64 << 10
     """Past this much unparsed input, the socket is not read. That bounds pipelining."""
@@ -28,25 +26,9 @@ class Limits:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(message_bytes=settings.max_request_bytes, all_bodies_bytes=settings.max_held_bytes)
+        return cls(message_bytes=settings.max_request_bytes)
 
     @property
     def body_bytes(self) -> int:
         """Base64 spends four bytes on three."""
         return self.message_bytes * 4 // 3 + _ROOM_FOR_NAMES
-
-
-class Allowance:
-    """Bytes that all connections share."""
-
-    def __init__(self, size: int) -> None:
-        self._left = size
-
-    def take(self, size: int) -> bool:
-        if size > self._left:
-            return False
-        self._left -= size
-        return True
-
-    def give_back(self, size: int) -> None:
-        self._left += size

@@ -10,6 +10,8 @@ import httptools
 from etcd_retry_proxy._gateway.answers import BadHttp
 
 _FRAMING_HEADERS: Final = ("content-length", "transfer-encoding")
+_BAD_CODING: Final = "Invalid `Transfer-Encoding`"  # httptools' words for a coding that follows chunked.
+_ONLY_CHUNKED: Final = "the only transfer coding that is served is chunked"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,11 @@ class RequestParser:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             cause = error.__context__ or error
+            if _BAD_CODING in str(error):
+                cause = BadHttp(501, _ONLY_CHUNKED)
+            if isinstance(cause, BadHttp):
+                self.events.append(cause)
+                return
             reason = "bad URL" if isinstance(cause, httptools.HttpParserInvalidURLError) else cause
             self.events.append(BadHttp(400, f"this is not an HTTP/1.1 request: {reason}"))
         if self._bytes_since_event > self._head_limit:
@@ -73,7 +80,12 @@ class RequestParser:
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1").strip(" \t"))
+        key = name.decode("latin-1").lower()
+        if key == "host" and key in self._headers:
+            raise BadHttp(400, "the host header is given twice")
+        self._headers.setdefault(key, value.decode("latin-1").strip(" \t"))
+        if key == "transfer-encoding" and self._headers[key].lower() != "chunked":
+            raise BadHttp(501, _ONLY_CHUNKED)
 
     def on_headers_complete(self) -> None:
         if self._replaying_head:
@@ -81,6 +93,8 @@ class RequestParser:
             return
         url = httptools.parse_url(self._target)
         is_http_1_1 = self._parser.get_http_version() == "1.1"
+        if is_http_1_1 and "host" not in self._headers:
+            raise BadHttp(400, "the host header is missing")
         self._emit(
             Head(
                 method=self._parser.get_method().decode(),
@@ -93,6 +107,10 @@ class RequestParser:
         )
 
     def on_body(self, part: bytes) -> None:
+        # A body in chunks of one byte must not cost an event for each.
+        if self.events and isinstance(last := self.events[-1], bytes):
+            self.events.pop()
+            part = last + part
         self._emit(part)
 
     def on_message_complete(self) -> None:

@@ -7,14 +7,17 @@ from typing import Final
 from etcd_retry_proxy._gateway.answers import BadHttp
 from etcd_retry_proxy._gateway.limits import Limits
 from etcd_retry_proxy._gateway.parsing import Head, RequestParser
+from etcd_retry_proxy._gateway.share import Share
 
 _PARSED_AT_ONCE: Final = 8 << 10
+_SHORT_BYTES: Final = 1 << 10
 
 
 class Peer:
-    def __init__(self, transport: asyncio.Transport, limits: Limits) -> None:
+    def __init__(self, transport: asyncio.Transport, limits: Limits, share: Share) -> None:
         self._transport = transport
         self._limits = limits
+        self._share = share
         self._parser = RequestParser(limits.head_bytes)
         self._unparsed = bytearray()
         self._arrived = asyncio.Event()
@@ -38,6 +41,8 @@ class Peer:
         """A request's head, the parts of its body, and then None. Raises `BadHttp`."""
         while not self._parser.events:
             await self.has_input()
+            if len(self._unparsed) > _SHORT_BYTES:
+                await self._share.turn()
             self._parser.feed(self._take(_PARSED_AT_ONCE))
         event = self._parser.events.popleft()
         if isinstance(event, BadHttp):

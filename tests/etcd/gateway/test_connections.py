@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import ssl
 
 import pytest
@@ -106,6 +107,45 @@ async def test_request_that_cannot_be_served_is_refused_at_once(proxy, http, sen
     assert b"etcd-retry-proxy: " in reply.body
     assert await client.is_closed()
     assert "level=error" not in proxy.logs()
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        b"",
+        b"Host: a\r\nHost: a\r\n",
+        b"Host: a\r\nTransfer-Encoding: gzip\r\n",
+        b"Host: a\r\nTransfer-Encoding: gzip, chunked\r\n",
+        b"Host: a\r\nTransfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n",
+    ],
+)
+async def test_malformed_http_is_refused_as_etcd_does(shared_cluster, proxy, http, lines):
+    statuses = []
+    for client in (await http(shared_cluster.members[0]), await http(proxy)):
+        client.send(b"GET /version HTTP/1.1\r\n%b\r\n0\r\n\r\n" % lines)
+        statuses.append((await client.head()).status)
+    assert statuses[0] == statuses[1] != 200
+
+
+async def test_txns_nest_as_deeply_as_in_etcd(shared_cluster, proxy, http, prefix):
+    op = {"request_put": put(prefix)}
+    for _ in range(126):
+        op = {"request_txn": {"success": [op]}}
+    for client in (await http(shared_cluster.members[0]), await http(proxy)):
+        result = await client.call("kv/txn", {"success": [op]})
+        for _ in range(126):
+            result = result["responses"][0]["response_txn"]
+        assert "response_put" in result["responses"][0]
+
+
+async def test_long_list_is_etcds_own_json(shared_cluster, proxy, http, prefix):
+    client, direct = await http(proxy), await http(shared_cluster.members[0])
+    for number in range(5):
+        await client.call("kv/put", put(f"{prefix}{number}", random.Random(number).randbytes(1_000_001)))
+    txn = {"success": [{"request_range": under(prefix)}]}
+    ours, theirs = [(await each.call("kv/txn", txn))["responses"][0] for each in (client, direct)]
+    assert ours["response_range"]["kvs"] == theirs["response_range"]["kvs"]
+    await client.call("kv/deleterange", under(prefix))
 
 
 async def test_request_with_too_many_values_or_a_bad_token_is_refused(proxy, http):

@@ -4,6 +4,7 @@ from typing import Final
 
 from google.protobuf.message import DecodeError
 
+from etcd_retry_proxy._core.wire_format import varint_at
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 # The tags of fields 1 and 2, when they have a size.
@@ -42,12 +43,12 @@ def _outline_of(chunk: bytes) -> Outline:
             elif chunk[at + 2] < 0x80:
                 size, last_at = size - 0x80 + chunk[at + 2] * 0x80, at + 3
             else:
-                size, last_at = _varint_at(chunk, at + 1)
+                size, last_at = varint_at(chunk, at + 1)
             at = last_at + size
             keys += 1
             continue
-        tag, at = _varint_at(chunk, at)
-        size, at = _varint_at(chunk, at)
+        tag, at = varint_at(chunk, at)
+        size, at = varint_at(chunk, at)
         if tag == _FIRST:
             header = pb.Header.FromString(chunk[at : at + size])
         if tag & 7 == _SIZED:
@@ -62,17 +63,7 @@ def _outline_of(chunk: bytes) -> Outline:
 
 def _first_field(data: bytes, at: int) -> tuple[int, int]:
     """Where the content of field 1 starts and stops. etcd writes fields in the order of their numbers."""
-    size, start = _varint_at(data, at + 1)
+    size, start = varint_at(data, at + 1)
     if data[at] != _FIRST or start + size > len(data):
         raise DecodeError("a message does not start with its first field")
     return start, start + size
-
-
-def _varint_at(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for place in range(10):
-        digit = data[at + place]
-        value |= (digit & 0x7F) << 7 * place
-        if digit < 0x80:
-            return value, at + place + 1
-    raise DecodeError("a number does not end")

@@ -8,13 +8,12 @@ from typing import Final, NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from etcd_retry_proxy._core.wire_format import Field, field_at
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _EVENTS: Final = pb.WatchResponse.EVENTS_FIELD_NUMBER
 _KV: Final = pb.Event.KV_FIELD_NUMBER
 _MOD_REVISION: Final = pb.KeyValue.MOD_REVISION_FIELD_NUMBER
-_NUMBER: Final = 0
-_SIZED: Final = 2
 # Gathered bit by bit, a revision of many events would be in memory for every watcher at the same time.
 _LONG_REVISION_BYTES: Final = 256 << 10
 
@@ -46,7 +45,7 @@ def _cut(start: bytes) -> Cut:
     at = cut_at = first
     revision = 0
     is_long = False
-    while event := _field_at(start, at):
+    while event := field_at(start, at):
         if event.number != _EVENTS:
             raise DecodeError("another field follows the events")
         if (found := _revision_of(start, event)) is None:
@@ -63,17 +62,7 @@ def _cut(start: bytes) -> Cut:
     return Cut(piece, start[:first] + start[cut_at:], wanted)
 
 
-class _Field(NamedTuple):
-    number: int
-    tag_at: int
-    start: int
-    stop: int
-    """Of its content, which may not all have come."""
-    value: int
-    """For a number."""
-
-
-def _revision_of(data: bytes, event: _Field) -> int | None:
+def _revision_of(data: bytes, event: Field) -> int | None:
     """None if too little of the event has come. It stands near the start, after the key."""
     kv = _find(data, event.start, _KV)
     if (field := kv and _find(data, kv.start, _MOD_REVISION)) is None:
@@ -83,34 +72,10 @@ def _revision_of(data: bytes, event: _Field) -> int | None:
     return field.value
 
 
-def _find(data: bytes, at: int, number: int) -> _Field | None:
+def _find(data: bytes, at: int, number: int) -> Field | None:
     """None if it has not come. etcd writes fields in the order of their numbers."""
-    while (field := _field_at(data, at)) and field.number < number:
+    while (field := field_at(data, at)) and field.number < number:
         at = field.stop
     if field and field.number != number:
         raise DecodeError("a field is missing")
     return field
-
-
-def _field_at(data: bytes, at: int) -> _Field | None:
-    """None if its tag and its size or value have not come."""
-    try:
-        tag, start = _varint_at(data, at)
-        value, after = _varint_at(data, start)
-    except IndexError:
-        return None
-    if tag & 7 not in (_NUMBER, _SIZED):
-        raise DecodeError("a field has a type that etcd does not use")
-    if tag & 7 == _SIZED:
-        return _Field(tag >> 3, at, after, after + value, 0)
-    return _Field(tag >> 3, at, start, after, value)
-
-
-def _varint_at(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for place in range(10):
-        digit = data[at + place]
-        value |= (digit & 0x7F) << 7 * place
-        if digit < 0x80:
-            return value, at + place + 1
-    raise DecodeError("a number does not end")

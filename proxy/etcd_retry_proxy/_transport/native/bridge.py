@@ -11,7 +11,7 @@ from etcd_retry_proxy._transport.native.frames import Error
 from etcd_retry_proxy._transport.native.hpack import Field, literal
 from etcd_retry_proxy._transport.native.http2 import Stream
 
-_OF_ONE_HOP: Final = (b"connection", b"transfer-encoding", b"te", b"expect", b"content-length")
+_OF_ONE_HOP: Final = (b"connection", b"transfer-encoding", b"te", b"expect", b"content-length", b"host")
 
 
 class Bridge(asyncio.Transport):
@@ -31,6 +31,7 @@ class Bridge(asyncio.Transport):
         self._wants_body = named[b":method"] != b"HEAD"
         lines = [
             b"%b %b HTTP/1.1" % (named[b":method"], named[b":path"]),
+            b"host: %b" % named.get(b":authority", named.get(b"host", b"")),
             *(
                 b"%b: %b" % field[:2]
                 for field in fields

@@ -14,6 +14,7 @@ import io
 from collections.abc import Callable
 from typing import Final, Protocol, cast
 
+from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin
 from etcd_retry_proxy._ports import Cutter, ReplySink, StreamSink
 from etcd_retry_proxy._transport.native import frames, heads, limits
@@ -124,9 +125,9 @@ class Call(MessageStream[MemberConnection]):
         *("_cutter", "_growth", "_has_head", "_may_offer", "answered", "deadline", "kept_open"),
     )
 
-    unsent = limits.Tally()
+    unsent = account.Tally()
     _status: Failure | None
-    _growth: limits.Tally
+    _growth: account.Tally
     """Set once the window has grown."""
 
     def __init__(
@@ -303,7 +304,7 @@ class Call(MessageStream[MemberConnection]):
 
     def hold(self, size: int) -> None:
         self.held_bytes += size
-        limits.replies.bytes += size
+        account.replies.bytes += size
 
     def soon(self, callback: Callable[[], None]) -> None:
         self._owner.loop.call_soon(callback)
@@ -326,8 +327,8 @@ class Call(MessageStream[MemberConnection]):
         if not self._may_offer:
             return False
         if self._cutter is not None:
-            return limits.replies.bytes + self._missing > limits.REPLY_BYTES
-        return self._size > limits.LONG_REPLY_BYTES or limits.replies.bytes > limits.REPLY_BYTES
+            return account.replies.bytes + self._missing > limits.REPLY_BYTES
+        return self._size > limits.LONG_REPLY_BYTES or account.replies.bytes > limits.REPLY_BYTES
 
     def ask_for_grant(self) -> None:
         if not self._is_better_in_parts():

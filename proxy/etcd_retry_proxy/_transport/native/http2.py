@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar, Final, Generic, TypeVar
 
+from etcd_retry_proxy._core.account import Tally
 from etcd_retry_proxy._transport.native import frames, hpack, limits
 from etcd_retry_proxy._transport.native.frames import (
     ACK,
@@ -25,7 +26,7 @@ from etcd_retry_proxy._transport.native.frames import (
     ProtocolError,
     Setting,
 )
-from etcd_retry_proxy._transport.native.limits import FRAME_BYTES, Tally
+from etcd_retry_proxy._transport.native.limits import FRAME_BYTES
 
 _pack: Final = frames.HEADER.pack
 _unpack: Final = frames.HEADER.unpack_from

@@ -3,8 +3,9 @@
 None is `Final`, or the compiler would copy it into its users, where no test could lower it.
 """
 
-from dataclasses import dataclass
 from typing import Final
+
+from etcd_retry_proxy._core.account import Tally
 
 _KIB = 1 << 10
 _MIB = 1 << 20
@@ -38,8 +39,6 @@ STALLED_SECONDS = 0.05
 """Once those have brought less than a frame in this time, from a client that answers, others may begin."""
 LAST_CALLS_SECONDS = 1.0
 """How long a shutdown waits for a client to confirm that it will start no more calls."""
-ARRIVING_BYTES = 64 * _MIB
-"""All requests that the service has yet to get. It is at least twice `--max-request-bytes`."""
 UNREAD_REPLIES = 1_024
 """A connection with more of these gets no new call while `REPLY_BYTES` is exceeded."""
 
@@ -66,16 +65,7 @@ WRITE_BYTES = 256 * _KIB
 CONNECTIONS_PER_LINK = 1_024
 
 
-@dataclass(slots=True)
-class Tally:
-    """Bytes that several streams hold between them."""
-
-    bytes: int = 0
-
-
 # Memory belongs to the process, so these are shared by every link and listener in it.
-replies: Final = Tally()
-"""Received from members or queued for clients."""
 stream_growth: Final = Tally()
 reply_growth: Final = Tally()
 """Apart from the streams', since a watch that was once busy keeps its wide window for as long as it lives."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Final, Protocol, cast
 
+from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
 from etcd_retry_proxy._ports import CallHandler, ClientStream, Service, StreamHandler
@@ -53,26 +54,10 @@ class Server:
         self.service = service
         self.loop = loop
         self.max_request_bytes = max_request_bytes
-        self.connections: set[ClientConnection] = set()
         self.open_streams = 0
-        self.arriving_bytes = 0
-        self.max_arriving_bytes = max(limits.ARRIVING_BYTES, 2 * max_request_bytes)
+        self.max_arriving_bytes = account.arriving_limit(max_request_bytes)
         self.heads: dict[tuple[Field, ...], tuple[heads.Request, bool]] = {}
         """Requests that have been seen before, and whether each is unary."""
-
-    def shed(self) -> None:
-        """Make room on the connection that holds the most: end its stalled calls, and then its newest.
-
-        A refusal says that a call was not applied, so one that the service has seen is ended in other words.
-        """
-        holders = [
-            [call for call in connection.calls() if call.held_bytes] for connection in self.connections
-        ]
-        for calls in sorted(holders, key=lambda calls: -sum(call.held_bytes for call in calls)):
-            for call in sorted(calls, key=lambda call: (call.was_served, not call.stalled, -call.id)):
-                call.abort(_CROWDED_OUT if call.was_served else outcomes.HOLD_FULL)
-                if self.arriving_bytes <= self.max_arriving_bytes * 7 // 8:
-                    return
 
 
 class ClientConnection(Connection):
@@ -97,10 +82,13 @@ class ClientConnection(Connection):
         self._looks_for_stalls = self._answered_ping = False
         self._timeout_at = 0
         self._idle_frames = self._idle_frames_at = 0.0
-        server.connections.add(self)
+        account.arrivals.senders.add(self)
 
     def calls(self) -> list["ServedCall"]:
         return [stream for stream in self.streams.values() if isinstance(stream, ServedCall)]
+
+    def uploads(self) -> list["ServedCall"]:
+        return self.calls()
 
     def receive(self, data: bytes, now: float) -> int:
         count = super().receive(data, now)
@@ -168,7 +156,7 @@ class ClientConnection(Connection):
         return frames.goaway(self._last_served, error, cause)
 
     def lose(self, cause: str) -> None:
-        self.server.connections.discard(self)
+        account.arrivals.senders.discard(self)
         super().lose(cause)
 
     def count_idle_frame(self) -> None:
@@ -231,7 +219,7 @@ class ServedCall(MessageStream[ClientConnection]):
         *("_began_at", "_reading", "_sent_head", "_timer", "_unary", "_unread", "stalled"),
     )
 
-    unsent = limits.replies
+    unsent = account.replies
     _caller: Caller
     _began_at: float
 
@@ -257,7 +245,7 @@ class ServedCall(MessageStream[ClientConnection]):
             else:
                 deadline = connection.now + seconds
         if server.open_streams > limits.STREAMS or (
-            connection.unread_replies > limits.UNREAD_REPLIES and limits.replies.bytes > limits.REPLY_BYTES
+            connection.unread_replies > limits.UNREAD_REPLIES and account.replies.bytes > limits.REPLY_BYTES
         ):
             refusal = outcomes.HOLD_FULL
         if refusal is not None:
@@ -444,11 +432,18 @@ class ServedCall(MessageStream[ClientConnection]):
             self._tell(cast("StreamHandler", self._handler).on_half_close)
 
     def hold(self, size: int) -> None:
-        server = self._server
+        arrivals, limit = account.arrivals, self._server.max_arriving_bytes
         self.held_bytes += size
-        server.arriving_bytes += size
-        if size > 0 and server.arriving_bytes > server.max_arriving_bytes:
-            server.shed()
+        arrivals.bytes += size
+        if size > 0 and arrivals.bytes > limit:
+            arrivals.make_room(limit, self.connection.now)
+
+    def is_stalled(self, now: float) -> bool:
+        return self.stalled or account.has_stalled(self.connection.now, now)
+
+    def crowd_out(self) -> None:
+        """A refusal says that a call was not applied, so one that the service has seen gets other words."""
+        self.abort(_CROWDED_OUT if self.was_served else outcomes.HOLD_FULL)
 
     def ask_for_grant(self) -> None:
         self.wait_for_grant(self.connection.grants)
@@ -474,7 +469,7 @@ class _NotGrpc(Stream[ClientConnection]):
 
     __slots__ = ("_body_bytes", "_fields", "_request", "_web")
 
-    unsent = limits.replies
+    unsent = account.replies
 
     def __init__(self, request: heads.Request, fields: list[Field]) -> None:
         super().__init__()

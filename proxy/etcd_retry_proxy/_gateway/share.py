@@ -1,0 +1,65 @@
+"""The part of each turn of the loop that goes to parsing HTTP and converting JSON, for all clients."""
+
+import asyncio
+import heapq
+import itertools
+from typing import Any, Final
+
+_SLICE_SECONDS: Final = 0.002
+_WOKEN_AT_ONCE: Final = 64
+
+
+class Share:
+    """Tasks take it in the order in which they asked, each until the slice of that turn is over."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._until: float | None = None
+        """The end of this turn's slice, once it has begun."""
+        self._holder: asyncio.Task[Any] | None = None
+        self._tickets = itertools.count()
+        self._line: list[tuple[int, asyncio.Future[None]]] = []
+        self._waiting = 0
+        """Those in line, and those that were woken and have yet to run."""
+        self._renewing = False
+
+    async def turn(self) -> None:
+        """Await this before each step of work, which should take about a millisecond at most."""
+        task = asyncio.current_task()
+        if (not self._waiting or task is self._holder) and self._has_time():
+            self._holder = task
+            return
+        ticket = next(self._tickets)
+        self._waiting += 1
+        try:
+            while True:
+                woken = self._loop.create_future()
+                heapq.heappush(self._line, (ticket, woken))
+                self._renew_soon()
+                await woken
+                if self._has_time():
+                    self._holder = task
+                    return
+        finally:
+            self._waiting -= 1
+            self._renew_soon()
+
+    def _has_time(self) -> bool:
+        now = self._loop.time()
+        if self._until is None:
+            self._until = now + _SLICE_SECONDS
+            self._renew_soon()
+        return now < self._until
+
+    def _renew_soon(self) -> None:
+        if not self._renewing:
+            self._renewing = True
+            self._loop.call_soon(self._renew)
+
+    def _renew(self) -> None:
+        self._renewing, self._until, self._holder = False, None, None
+        for _ in range(min(len(self._line), _WOKEN_AT_ONCE)):
+            if (woken := heapq.heappop(self._line)[1]).cancelled():
+                self._renew_soon()
+            else:
+                woken.set_result(None)
