@@ -16,11 +16,11 @@ from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.retry.methods import HEALTH_CHECK, PUT, TRANSACTION, WATCH
 from etcd_retry_proxy._core.rpc import RpcError
-from etcd_retry_proxy._lab.cluster import Cluster
 from etcd_retry_proxy._transport.native import dial
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.etcd.gateway.client import Http, b64, chunk, request
 from tests.support import STEADY_LEADER, Etcd, eventually, put_op
+from tests.support.cluster import Cluster
 from tests.transport import wire
 from tools import toolchain
 
