@@ -14,9 +14,9 @@ COMPILED := PYTHONPATH='$(CURDIR)/build/compiled'
 # A worker takes one file at a time, so a module's servers start once, and no worker is left with a long queue.
 PYTEST_COMPILED := $(COMPILED) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -m 'not interpreted'
 BENCHMARKS ?= throughput call_cost top_cost footprint overload cold_start watch_streams watch_recovery reaction \
-	apiserver_faults restarts
+	apiserver_faults restarts streamed_list
 
-.PHONY: check test bench soak fuzz test-matrix test-balancers test-node dist lint tools demo protos
+.PHONY: check test bench soak fuzz test-matrix test-kubernetes test-balancers test-node dist lint tools demo protos
 
 check: lint
 	$(BIN)/pytest -n auto --maxprocesses $(WORKERS) tests/unit tests/simulation $(PYTEST_ARGS)
@@ -32,6 +32,17 @@ test-matrix: build/compiled
 		$(BIN)/python -m tools.toolchain; \
 		$(PYTEST_COMPILED) tests/etcd --ignore tests/etcd/test_install.py $(PYTEST_ARGS); \
 	done
+	$(if $(filter 3.7,$(or $(VERSIONS),3.7)),$(MAKE) test-kubernetes)
+
+# The newest Kubernetes, on the etcd that its kubeadm installs. The first run compiles it.
+test-kubernetes: export KUBERNETES_VERSION = 1.37
+test-kubernetes: export override ETCD_VERSION = 3.7
+test-kubernetes: build/compiled
+	$(BIN)/python -m tools.toolchain
+	$(BIN)/python -m tools.toolchain kube-apiserver kubeadm
+	$(COMPILED) $(BIN)/pytest tests/kubernetes/newest $(PYTEST_ARGS)
+	$(PYTEST_COMPILED) tests/kubernetes/test_apiserver*.py \
+		tests/kubernetes/deploy/test_kubeadm_patches.py tests/kubernetes/deploy/test_running_pod.py $(PYTEST_ARGS)
 
 # Needs HAProxy and nginx: apt-get install haproxy nginx-light. pyproject.toml keeps these out of other runs.
 test-balancers: build/compiled
