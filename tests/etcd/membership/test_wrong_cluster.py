@@ -155,7 +155,7 @@ async def test_one_restored_member_is_served_after_a_disaster_and_an_empty_one_i
         assert (await (await connect(proxy)).kv("key", timeout=45)).value == b"saved"
     await assert_compacted(watch)
     await gives_the_step(refusing, empty.members[0], "it is empty")
-    await gives_the_step(refusing, first, "yet another cluster answers too")
+    await gives_the_step(refusing, first, "yet another history answers too")
 
 
 async def test_forced_member_is_not_mixed_with_old_members_that_are_up(cluster, make_proxy, connect):

@@ -4,9 +4,8 @@ import asyncio
 import sys
 
 from etcd_retry_proxy._lab.faults import add_ballast
-from tests.etcd.membership.looking import advice
+from tests.etcd.membership.looking import advice, follow_advice
 from tests.support import VERDICT_SECONDS, eventually, reaches, run
-from tests.support.manual import Page
 from tests.support.traffic import Traffic
 
 
@@ -15,7 +14,7 @@ async def moves(proxies, **labels):
 
 
 async def test_defragmenting_leader_is_named_and_with_the_flag_loses_the_lead_and_no_lease(
-    make_cluster, make_proxy, connect, prefix, tmp_path
+    make_cluster, make_proxy, connect, prefix
 ):
     cluster = await make_cluster(flags=["--election-timeout=3000"])
     watching = await make_proxy(cluster)
@@ -27,9 +26,8 @@ async def test_defragmenting_leader_is_named_and_with_the_flag_loses_the_lead_an
         await reaches(watching, "leader_is_stalled", 1)
         await eventually(lambda: "Leases and locks are at risk" in watching.logs())
         assert await moves([watching]) == 0
-        Page("runbook.md").follower(tmp_path)
-        env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "ETCDCTL_ENDPOINTS": cluster.endpoints}
-        await run("bash", "-c", step.split("`")[1], env=env)
+        await follow_advice(step)
+        assert await moves([watching], reason="drained") == 1
         await reaches(watching, "leader_is_stalled", 0)
 
     proxy = await make_proxy(cluster, "--move-leader")

@@ -70,7 +70,9 @@ def _advice(cluster: Cluster, own_flags: str) -> Iterator[str]:
     if leader := view.stalled_leader:
         yield (
             f"The leader, {leader.id:x} at {leader.endpoint}, is stalled, as in a defragmentation, and "
-            f"renews no lease. Leases and locks are at risk. {_how_to_move(leader, view)}"
+            f"renews no lease. Leases and locks are at risk. Move the lead now: "
+            # etcdctl cannot: it first asks the leader for its Status.
+            f"`etcd-retry-proxy drain {shlex.quote(leader.endpoint)}{own_flags}`."
         )
     elif view.leader_is_slow and (leader := view.leader):
         yield (

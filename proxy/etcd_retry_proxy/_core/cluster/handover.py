@@ -34,7 +34,7 @@ class Handover:
         self._timing = timing
         self._unasked = unasked
         self._leader_id = 0
-        self._drained: set[int] = set()
+        self._drained: frozenset[int] = frozenset()
         self._changed_at = NEVER
         self._wait = 0.0
 
@@ -44,11 +44,10 @@ class Handover:
             if self._leader_id:
                 self.back_off(now)
             self._leader_id = view.leader_id
-        drained = {member.id for member in view.members if member.state is State.DRAINED}
-        if drained - self._drained:
+        if view.drained - self._drained:
             # An operator who drains one member after another is no sign of flapping.
             self._wait = min(self._wait, self._timing.first_move_wait)
-        self._drained = drained
+        self._drained = view.drained
         move = wanted_move(view, self._timing, now)
         is_allowed = move is not None and (self._unasked or move.reason is Reason.DRAINED)
         return move if is_allowed and now - self._changed_at >= self._wait else None
@@ -66,7 +65,7 @@ def wanted_move(view: View, timing: Timing, now: float) -> Move | None:
     if leader is None:
         return None
     heirs = [m for m in view.serving if m.state is State.SERVING and m.id != leader.id]
-    if leader.state is State.DRAINED:
+    if leader.id in view.drained:
         reason = Reason.DRAINED
     elif leader is view.stalled_leader:
         reason = Reason.STALLED

@@ -244,6 +244,7 @@ class Cluster:
             leader_id=leadership.leader_id,
             leader=leadership.leader,
             stalled_leader=leadership.stalled(members) if routes[Route.LEADER] else None,
+            drained=frozenset(id_ for id_, until in self._drained_until.items() if until > now),
             leader_is_slow=leadership.is_slow(now),
             quorum_at=leadership.quorum_at,
             quorum_is_lost=now - self._usable_at > timing.election,

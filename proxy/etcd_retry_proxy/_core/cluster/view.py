@@ -45,6 +45,8 @@ class View:
     """The leader, if it serves us itself."""
     stalled_leader: Member | None
     """The leader, if it keeps its quorum and its connections but is stalled, as in a defragmentation."""
+    drained: frozenset[int]
+    """The IDs of the members that an operator has drained, whatever their states."""
     leader_is_slow: bool
     quorum_at: float
     """When a read last proved a leader."""
