@@ -16,7 +16,7 @@ PYTEST_COMPILED := $(COMPILED) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-
 BENCHMARKS ?= throughput call_cost top_cost footprint bounds overload cold_start watch_streams watch_recovery reaction \
 	apiserver_faults restarts streamed_list
 
-.PHONY: check test bench soak fuzz test-matrix test-kubernetes test-balancers test-node dist lint tools demo protos
+.PHONY: check test bench soak fuzz test-matrix test-kubernetes test-balancers test-node test-dist dist lint tools demo protos
 
 check: lint
 	$(BIN)/pytest -n auto --maxprocesses $(WORKERS) tests/unit tests/simulation $(PYTEST_ARGS)
@@ -52,6 +52,10 @@ test-balancers: build/compiled
 test-node: .venv/.dev
 	$(BIN)/python -m tests.node.images
 	$(BIN)/pytest tests/node --timeout 900 $(PYTEST_ARGS)
+
+# It builds a release and images. pyproject.toml keeps these tests out of every other run.
+test-dist: .venv/.dev
+	$(BIN)/pytest tests/release $(PYTEST_ARGS)
 
 dist: .venv/.dev
 	$(BIN)/python -m tools.dist $(if $(UPGRADE),--upgrade)

@@ -9,6 +9,7 @@ import pytest
 
 from etcd_retry_proxy._lab.ports import free_port
 from etcd_retry_proxy._lab.process import Process
+from etcd_retry_proxy._version import VERSION
 from tests.support import QUICK_COMPILE, eventually, run
 from tools import toolchain
 
@@ -81,7 +82,8 @@ async def test_wheel_serves_and_runs_the_demo_on_a_given_etcd(
     build = (sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository)
     await run(*build, env=QUICK_COMPILE, timeout=500)
     program = await install(tmp_path, next(tmp_path.glob("*.whl")))
-    assert re.fullmatch(r"etcd-retry-proxy, version \d\S+\n", (await run(program, "--version")).stdout)
+    commit = (await run("git", "rev-parse", "HEAD", cwd=repository)).stdout
+    assert (await run(program, "--version")).stdout == f"etcd-retry-proxy, version {VERSION}\ncommit {commit}"
     await check_serve(program, shared_cluster, connect, tmp_path, prefix, compiled=True)
 
     without_etcd = await run(program, "demo", check=False, cwd=tmp_path, env=home)

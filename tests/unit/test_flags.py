@@ -193,7 +193,8 @@ def test_manual_lists_every_flag_with_its_default(pytestconfig):
 
 def test_help_and_version():
     assert re.fullmatch(
-        r"etcd-retry-proxy, version \d[\d.]+\n", CliRunner().invoke(main, ["--version"]).output
+        r"etcd-retry-proxy, version \d[\d.]+\n(commit [0-9a-f]{7,}(-dirty)?\n)?",
+        CliRunner().invoke(main, ["--version"]).output,
     )
     for command in main.list_commands(None):
         assert command in CliRunner().invoke(main, ["--help"]).output

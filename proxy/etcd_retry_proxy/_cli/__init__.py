@@ -6,7 +6,7 @@ import os
 
 import click
 
-from etcd_retry_proxy._version import VERSION
+from etcd_retry_proxy._version import COMMIT, VERSION
 
 _COMMANDS = (
     "serve",
@@ -44,6 +44,8 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-@click.version_option(VERSION, prog_name="etcd-retry-proxy")
+@click.version_option(
+    VERSION, message=f"etcd-retry-proxy, version {VERSION}" + (f"\ncommit {COMMIT}" if COMMIT else "")
+)
 def main() -> None:
     """Serve etcd's API on localhost, and hide leader changes, lost members and learners from its clients."""

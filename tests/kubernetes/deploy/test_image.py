@@ -1,93 +1,21 @@
-"""The Dockerfile's steps, followed without a container engine. Its absolute paths move into a folder."""
+"""What the Dockerfile builds by default. `tests/release` has its other builds."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from etcd_retry_proxy._version import VERSION
-from tests.support import QUICK_COMPILE
+from tests.support.image import REPOSITORY, Image
 
-REPOSITORY = Path(__file__).parents[3]
-_OUR_PATHS = re.compile(r"(?<![\w/])(/opt/|/src\b)")
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
 pytestmark = pytest.mark.timeout(600)
 
 
-class Image:
-    """One folder stands for the file system, because a virtual environment cannot be moved."""
-
-    def __init__(self, folder):
-        self.root = folder / "root"
-        self.context = folder / "context"
-        self.config = {}
-        self._base = folder / "python"
-        subprocess.run([sys.executable, "-m", "venv", self._base], check=True)
-        for line in (REPOSITORY / ".dockerignore").read_text().splitlines():
-            if line.startswith("!"):
-                _copy(REPOSITORY / line[1:], self.context / line[1:])
-        text = (REPOSITORY / "Dockerfile").read_text().replace("\\\n", "")
-        for line in text.splitlines():
-            if line and not line.startswith("#"):
-                self._step(*line.split(maxsplit=1))
-
-    def run(self, command):
-        run = subprocess.run(
-            command, cwd=self._cwd, env=self._env, capture_output=True, text=True, check=False
-        )
-        assert run.returncode == 0, run.stdout + run.stderr
-        return run.stdout
-
-    def _step(self, instruction, argument):
-        argument = _OUR_PATHS.sub(lambda path: f"{self.root}{path[1]}", argument)
-        match instruction, argument.split():
-            case "FROM", _:
-                self._start_stage()
-            case "ENV", pairs:
-                self._env |= dict(pair.replace("$PATH", self._env["PATH"]).split("=", 1) for pair in pairs)
-            case "WORKDIR", [folder]:
-                self._cwd = Path(folder)
-                self._cwd.mkdir(parents=True)
-            case "COPY", ["--from=build", source, target]:
-                _copy(self.root.with_name("build") / Path(source).relative_to(self.root), Path(target))
-            case "COPY", [*sources, target]:
-                for source in (self.context / name for name in sources):
-                    _copy(source, self._cwd / target / ("" if source.is_dir() else source.name))
-            case "RUN", _:
-                self.run(["sh", "-c", argument])
-            case "ARG" | "USER" | "ENTRYPOINT" | "CMD", _:
-                self.config[instruction] = argument
-            case _:
-                pytest.fail(f"this test cannot follow {instruction} {argument}")
-
-    def _start_stage(self):
-        if self.root.exists():
-            self.root.rename(self.root.with_name("build"))
-        self.root.mkdir()
-        self._cwd = self.root
-        # Only what pip needs to find its index comes from outside.
-        outside = {
-            k: v for k, v in os.environ.items() if re.fullmatch(r"HOME|PIP_.*|SSL_.*|(?i:.*_proxy)", k)
-        }
-        self._env = outside | QUICK_COMPILE | {"PATH": f"{self._base}/bin:{os.defpath}"}
-
-
-def _copy(source, target):
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if source.is_dir():
-        shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-    else:
-        shutil.copy(source, target)
-
-
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
-    return Image(tmp_path_factory.mktemp("image"))
+    return Image(tmp_path_factory.mktemp("image"), SOURCE_COMMIT=COMMIT)
 
 
 def test_the_last_stage_alone_runs_the_commands_that_a_node_needs(image):
@@ -108,8 +36,14 @@ def test_the_image_holds_the_pinned_packages_and_nothing_else(image):
     listing = "import importlib.metadata as m; print(*(f'{d.name}=={d.version}' for d in m.distributions()))"
     installed = {package for package in image.run(["python", "-c", listing]).split() if "etcd" not in package}
 
-    lines = (REPOSITORY / "deploy/image/requirements.txt").read_text().splitlines()
-    assert installed == {line for line in lines if not line.startswith("#")}
+    pins = re.findall(r"^\S+==\S+", (REPOSITORY / "deploy/image/requirements.txt").read_text(), re.MULTILINE)
+    assert {package.lower().replace("_", "-") for package in installed} == set(pins)
+
+
+def test_the_labels_and_the_program_name_the_version_and_the_commit(image):
+    assert image.labels["org.opencontainers.image.version"] == VERSION
+    assert image.labels["org.opencontainers.image.revision"] == COMMIT
+    assert image.run(["etcd-retry-proxy", "--version"]).endswith(f"\ncommit {COMMIT}\n")
 
 
 def test_the_default_user_is_not_root_and_can_read_everything(image):
