@@ -262,6 +262,6 @@ class Api:
     relists = Apiserver.relists
 
 
-async def sidecar_metrics(address):
-    async with aiohttp.ClientSession() as session, session.get(f"http://{address}:23791/metrics") as response:
+async def sidecar_metrics(address, port=23791):
+    async with aiohttp.ClientSession() as session, session.get(f"http://{address}:{port}/metrics") as response:
         return Metrics(await response.text())

@@ -28,6 +28,36 @@ async def test_the_kubelet_replaces_a_killed_and_a_frozen_sidecar_under_a_living
     await node.reports_sidecar(restartCount=2)
 
 
+async def test_a_pair_serves_while_the_kubelet_replaces_each_sidecar(make_node, users):
+    node = await make_node()
+    node.configure(patched=True)
+    await guide.follow(node, guide.INIT.replace("--exactly-once", "--exactly-once --replicas 2"), guide.CHECK)
+    apiserver, errors = node.pids("kube-apiserver"), {}
+
+    for signal in ("TERM", "KILL"):
+        async with await users(node) as load:
+            for old in node.pids(SIDECAR):
+                await node.sh(f"kill -s {signal} {old}")
+                await load.progress()
+                await eventually(lambda old=old: len(set(node.pids(SIDECAR)) - {old}) == 2, 90)
+                await guide.follow(node, guide.CHECK)
+                await eventually(lambda: both_have_writes(node), 90)
+        errors[signal] = load.report.errors
+
+    assert errors["TERM"] == []
+    # Only a write that was in flight can fail, and each of the four users has one at a time.
+    assert len(errors["KILL"]) <= 2 * 4
+    assert node.pids("kube-apiserver") == apiserver
+    # The control socket needs no mount.
+    top = await guide.follow(node, "etcd-retry-proxy top --once --metrics-listen 127.0.0.1:23793")
+    assert "/registry/" in top.stdout
+
+
+async def both_have_writes(node):
+    pages = [await sidecar_metrics(node.address, port) for port in (23791, 23793)]
+    return all(page.sum("etcd_retry_proxy_calls_total", method="KV/Txn") for page in pages)
+
+
 async def test_the_sidecar_takes_a_renewed_certificate_and_keeps_it_over_a_bad_one(patched_node, users):
     node = patched_node
     sidecar = node.pids(SIDECAR)
