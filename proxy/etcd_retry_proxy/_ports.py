@@ -107,6 +107,10 @@ class Link(Protocol):
         """
 
     @property
+    def is_one_connection(self) -> bool:
+        """Whether every call so far has gone over the same connection, and so in order."""
+
+    @property
     def is_idle(self) -> bool:
         """Whether no call or stream is open on it."""
 

@@ -263,5 +263,8 @@ class Api:
 
 
 async def sidecar_metrics(address, port=23791):
-    async with aiohttp.ClientSession() as session, session.get(f"http://{address}:{port}/metrics") as response:
+    async with (
+        aiohttp.ClientSession() as session,
+        session.get(f"http://{address}:{port}/metrics") as response,
+    ):
         return Metrics(await response.text())

@@ -199,6 +199,8 @@ class Stream(Call):
 
 
 class Link:
+    is_one_connection = True
+
     def __init__(self, network, machine, number, on_reply):
         self.network, self._number, self._on_reply = network, number, on_reply
         self.member, self.process = network.machines[machine], network.loop.process

@@ -261,6 +261,16 @@ def test_with_no_quorum_local_reads_go_to_the_member_that_has_applied_most():
     assert story.cluster.view.quorum_is_lost
 
 
+def test_member_that_is_being_removed_gets_no_status_but_not_for_long():
+    story = Story()
+    liveness = story.members[2].liveness
+    liveness.may_be_removed(story.now)
+    story.cluster.refresh(story.now)
+    assert (liveness.is_spared(story.now + 1), story.route(Route.OLDEST)) == (True, 1)
+    liveness.may_be_removed(story.now + 3)
+    assert not liveness.is_spared(story.now + 3.1)
+
+
 def test_durations_that_are_out_of_order_are_refused():
     with pytest.raises(ValueError, match="overdue, stall"):
         Timing(stall=0.1)

@@ -564,7 +564,7 @@ def test_reads_through_a_balancer_condemn_nobody():
 # Ways around the guards
 
 
-@pytest.mark.parametrize(("revision", "restarts"), [(3, False), (1, True)])
+@pytest.mark.parametrize(("revision", "restarts"), [(3, False), (3, True), (1, True)])
 def test_wiped_member_gets_no_call_when_it_has_lost_its_quorum_too(revision, restarts):
     story = after_disaster()
     story.connect(**three(revision=revision, holds_data=False))
@@ -603,6 +603,42 @@ def test_provisional_choice_is_not_confirmed_by_its_own_members_or_by_a_restart(
     story = story.restarted() if restarts else story
     story.connect(a=Node(1), b=Node(2))
     assert story.run() == "ab"
+
+
+def test_cluster_that_was_seen_empty_is_not_admitted_once_its_revision_has_caught_up():
+    story = after_disaster()
+    story.connect(**three(revision=1, holds_data=False))
+    story.run()
+    story.connect(**three(revision=99, index=999, term=9))
+    assert_refused(story, "was empty")
+
+
+def test_old_machines_do_not_overrule_a_forced_cluster_that_has_grown_again():
+    story, grown = Story("abc"), {"listed": (1, 4, 5), "term": 3, "revision": 5000}
+    story.connect(a=Node(1, **grown))
+    story.run()
+    story.connect(d=Node(4, **grown), e=Node(5, **grown))
+    story.run()
+    story.connect(b=Node(2, leader=2), c=Node(3, leader=2))
+    assert (story.run(10), story.restores) == ("ade", 0)
+
+
+def test_accepting_a_provisional_choice_makes_it_final():
+    story = Story("abc")
+    story.connect(a=forced(1))
+    story.run()
+    story.accept("a")
+    story.connect(b=Node(2, leader=2, term=3), c=Node(3, leader=2, term=3))
+    assert (story.run(10), story.restores) == ("a", 0)
+
+
+def test_without_member_lists_a_restored_member_that_starts_late_is_served_too():
+    story = healthy(blind=True)
+    story.lose("abc")
+    story.connect(a=Node(1, revision=5), b=Node(2, revision=5))
+    assert_refused(story, "hides the member lists")
+    story.connect(c=Node(3, revision=5))
+    assert story.run() == "abc"
 
 
 # What only looks like a split

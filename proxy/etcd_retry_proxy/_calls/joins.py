@@ -94,10 +94,8 @@ class _JoinCall:
         )
         delivery.attempt_seconds = step.attempt_seconds
         self._spare_removed_member(step)
-        try:
-            result = await deliver(context, delivery)
-        finally:
-            self._spare_removed_member(step)
+        result = await deliver(context, delivery)
+        self._spare_removed_member(step, refused=isinstance(result, Failure) and not delivery.ledger.in_doubt)
         client.stats.trouble = client.stats.trouble or stats.trouble
         if isinstance(result, Reply):
             return Result(context.now(), result.body)
@@ -105,10 +103,10 @@ class _JoinCall:
             context.now(), b"", result, delivery.ledger.in_doubt, delivery.last_failure, delivery.last_member
         )
 
-    def _spare_removed_member(self, step: Ask) -> None:
+    def _spare_removed_member(self, step: Ask, *, refused: bool = False) -> None:
         if step.method is methods.MEMBER_REMOVE:
             with contextlib.suppress(DecodeError):  # etcd words the refusal.
-                self._context.members.removing(pb.MemberRequest.FromString(step.request).id)
+                self._context.members.removing(pb.MemberRequest.FromString(step.request).id, refused=refused)
 
     async def _take_turn(self, until: float) -> Failure | None:
         try:
@@ -125,7 +123,7 @@ class _JoinCall:
 
     async def _follow_up(self, member: Member, seconds: float) -> Failure | None:
         members = self._context.members
-        if member not in members.cluster.view.members:
+        if member not in members.cluster.view.members or not members.links_of(member).calls.is_one_connection:
             return outcomes.OUTCOME_UNKNOWN
         links = members.links_of(member)
         try:

@@ -45,7 +45,6 @@ class Members:
         self._closing: set[asyncio.Task[None]] = set()
         self._announced: object = None
         self._refreshed_at = NEVER
-        self._removed_at: dict[int, float] = {}
         self.probe_pause = cluster.timing.probe_calm
         emit(self.summary)
 
@@ -86,15 +85,11 @@ class Members:
         else:
             self.probe_now()
 
-    def removing(self, member_id: int) -> None:
-        """A MemberRemove is about to go out, or has just ended."""
-        now = self._now()
-        self._removed_at = {id_: at for id_, at in self._removed_at.items() if self.spared_until(id_) > now}
-        self._removed_at[member_id] = now
-
-    def spared_until(self, member_id: int) -> float:
-        """No Status may go to it before this time: etcd panics in one once it has applied its own removal."""
-        return self._removed_at.get(member_id, NEVER) + self.cluster.timing.removal
+    def removing(self, member_id: int, *, refused: bool = False) -> None:
+        for member in self.cluster.view.members:
+            if member.id == member_id:
+                member.liveness.may_be_removed(NEVER if refused else self._now())
+        self.refresh()
 
     def drain(self, member_id: int, seconds: float) -> None:
         self.cluster.drain(member_id, self._now() + seconds)

@@ -23,11 +23,12 @@ def endpoint_named(members: Members, text: str) -> Endpoint:
 def accept(members: Members, text: str) -> str:
     endpoint = endpoint_named(members, text)
     member = endpoint.member
-    if member is not None and member.standing.is_ours:
-        return f"{endpoint.url} already holds the history that is served."
     if member is None or not member.passes_reads:
         raise ValueError(f"{endpoint.url} does not answer with a quorum, so its history cannot be served")
+    is_served = member.standing.is_ours
     members.accept(member)
+    if is_served:
+        return f"{endpoint.url} already holds the history that is served."
     cluster_id, revision = member.report.cluster_id, members.cluster.revision
     return f"Serving cluster {cluster_id:x} at {endpoint.url}, from revision {revision}."
 

@@ -155,8 +155,8 @@ class Prober:
     async def _ask_status(self, session: _Session) -> _Session:
         links, member = session.links, session.links.member
         while True:
-            while (wait := self._members.spared_until(member.id) - self._now()) > 0:  # noqa: ASYNC110 - the time can move.
-                await asyncio.sleep(wait)
+            while member.liveness.is_spared(self._now()):
+                await wait_for_event(links.status_due, self._timing.probe_hurried)
             before, index = member.report, self._cluster.status_sent(member, self._now())
             report, took = await session.probes.report()
             if before.is_learner and not report.is_learner:
@@ -229,6 +229,7 @@ class Prober:
                 self._behind_balancer = True
                 # Another member of the same history would only have to be judged all over again.
                 same_history = (theirs.cluster_id, theirs.roster) == (ours.cluster_id, ours.roster)
+                same_history &= ours.roster is not None
                 if stuck or not (same_history and member.passes_reads) or member.state is State.DIVERGED:
                     return other
             if member.liveness.asked_at.get(Probe.STATUS, dialled_at) < dialled_at - self._timing.stall:

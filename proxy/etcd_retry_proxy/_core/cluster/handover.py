@@ -33,7 +33,7 @@ class Handover:
         """`unasked` allows moves other than those that a drain calls for."""
         self._timing = timing
         self._unasked = unasked
-        self._leader_id = 0
+        self._leader_id = self._previous_id = 0
         self._drained: frozenset[int] = frozenset()
         self._changed_at = NEVER
         self._wait = 0.0
@@ -43,12 +43,12 @@ class Handover:
         if view.leader_id not in (0, self._leader_id):
             if self._leader_id:
                 self.back_off(now)
-            self._leader_id = view.leader_id
+            self._previous_id, self._leader_id = self._leader_id, view.leader_id
         if view.drained - self._drained:
             # An operator who drains one member after another is no sign of flapping.
             self._wait = min(self._wait, self._timing.first_move_wait)
         self._drained = view.drained
-        move = wanted_move(view, self._timing, now)
+        move = wanted_move(view, self._previous_id, self._timing, now)
         is_allowed = move is not None and (self._unasked or move.reason is Reason.DRAINED)
         return move if is_allowed and now - self._changed_at >= self._wait else None
 
@@ -60,8 +60,9 @@ class Handover:
         self._changed_at = now
 
 
-def wanted_move(view: View, timing: Timing, now: float) -> Move | None:
-    leader = view.leader or view.stalled_leader
+def wanted_move(view: View, previous_id: int, timing: Timing, now: float) -> Move | None:
+    leader = next((m for m in view.members if m.id == view.leader_id and not m.behind_balancer), None)
+    leader = view.leader or view.stalled_leader or leader
     if leader is None:
         return None
     heirs = [m for m in view.serving if m.state is State.SERVING and m.id != leader.id]
@@ -69,7 +70,7 @@ def wanted_move(view: View, timing: Timing, now: float) -> Move | None:
         reason = Reason.DRAINED
     elif leader is view.stalled_leader:
         reason = Reason.STALLED
-    elif view.leader_is_slow:
+    elif view.leader_is_slow and leader is view.leader:
         reason = Reason.SLOW
     else:
         return None
@@ -80,8 +81,11 @@ def wanted_move(view: View, timing: Timing, now: float) -> Move | None:
         heirs = [m for m in heirs if _QUICKER_RATIO * _longest_status(m, timing, now) < slowest]
         if slowest < timing.slow_write:
             return None
-    # Every proxy names the same heir, or one request would abort another.
-    heir = min((m for m in heirs if not m.behind_balancer), key=lambda m: m.id, default=None)
+    # Every proxy names the same heir, or one request would abort another. The previous leader comes last,
+    # since another proxy may have drained it.
+    heir = min(
+        (m for m in heirs if not m.behind_balancer), key=lambda m: (m.id == previous_id, m.id), default=None
+    )
     return None if heir is None else Move(leader, heir, reason)
 
 

@@ -115,22 +115,29 @@ class History:
 
     def accept(self, member: Member, members: Sequence[Member], now: float) -> None:
         """The operator says that this member holds the history to serve. It must have a quorum."""
+        if member in self._admitted:
+            self._provisional = False
+            return
         side = side_of(member, [other for other in members if other.passes_reads])
+        rivals = {(other.report.cluster_id, other.id) for other in members if other.passes_reads}
+        if member.report.roster is None and not member.behind_balancer:
+            # Without lists nobody knows which of the absent members were left.
+            rivals |= {(self.cluster_id or 0, id_) for id_ in self._admitted_before}
         self._follow(side, members, now)
-        for other in members:
-            if other.passes_reads and other not in side:
-                self._marks[Mark.BESIDE].add(self._name(other))
+        rivals -= {self._name(other) for other in side}
+        self._marks[Mark.BESIDE] |= {
+            it if it[0] == self.cluster_id else (it[0], WHOLE_CLUSTER) for it in rivals
+        }
 
     # Verdicts
 
     def update(self, endpoints: Collection[Endpoint], now: float) -> None:
         """Each step uses the results of those before it: the choice, the admitted, and then the outsiders."""
         members = [endpoint.member for endpoint in endpoints if endpoint.member is not None]
-        if self._provisional:
-            # Or a wrong cluster would confirm itself, by the members that were discovered through it.
-            endpoints = [endpoint for endpoint in endpoints if endpoint.url in self._configured]
+        # Or a wrong cluster would confirm itself, by the members that were discovered through it.
+        trusted = [it for it in endpoints if it.url in self._configured or not self._provisional]
         if not self._chosen:
-            self._choose_first(members, endpoints, now)
+            self._choose_first(members, trusted, now)
         self._admitted = {member for member in members if member in self._admitted and self._stays(member)}
         self._learn(members)
         newcomers = [m for m in members if m not in self._admitted and self._has_quorum(m, now)]
@@ -138,7 +145,7 @@ class History:
             if self._may_join(member, members, endpoints, now):
                 self._admit(member)
                 self._learn(members)
-        if self._provisional and share_of_voters(self._admitted, endpoints) > 0.5:
+        if self._provisional and share_of_voters(self._admitted, trusted) > 0.5:
             self._provisional = False
         self._outsiders = {
             member: self._outsiders.get(member, now)
@@ -147,7 +154,7 @@ class History:
             and (self._is_at_odds(member) or any(member.revisions.disputes(m.revisions) for m in members))
         }
         self._find_diverged(members, endpoints, now)
-        self._weigh_outsiders(members, endpoints, now)
+        self._weigh_outsiders(members, endpoints, trusted, now)
 
     def verdict(self, member: Member) -> Belonging:
         if self.cluster_id not in (None, member.report.cluster_id):
@@ -202,7 +209,7 @@ class History:
             not self._is_listed(member)
             or member.revisions.went_back
             or member.id in self.diverged
-            or self._name(member) in self._marks[Mark.BESIDE]
+            or any(self._name(member) in self._marks[mark] for mark in (Mark.BESIDE, Mark.EMPTY))
         )
 
     def _may_answer_alone(self, member: Member) -> bool:
@@ -318,13 +325,21 @@ class History:
                 self.diverged[member.id] = outvoted or self.diverged.get(member.id, False)
 
     def _weigh_outsiders(
-        self, members: Sequence[Member], endpoints: Collection[Endpoint], now: float
+        self,
+        members: Sequence[Member],
+        endpoints: Collection[Endpoint],
+        trusted: Collection[Endpoint],
+        now: float,
     ) -> None:
         self.refused = []
         groups = sides([m for m, since in self._outsiders.items() if m.liveness.read_sent_at > since])
         for side in groups:
             since = min(self._outsiders[member] for member in side)
-            share, old_lives = share_of_voters(side, endpoints), self._quorum_at > since
+            # Against its own cluster ID, the served history is no wrong address, and all its members vote.
+            share = share_of_voters(
+                side, endpoints if side[0].report.cluster_id == self.cluster_id else trusted
+            )
+            old_lives = self._quorum_at > since
             listed = all(self._is_listed(member) for member in side)
             if listed and share <= 0.5 and self._witnesses(members, now - self._timing.silence):
                 continue  # It has at most diverged.
@@ -388,7 +403,7 @@ class History:
     def _follow(self, side: list[Member], members: Sequence[Member], now: float) -> None:
         report = _furthest(side).report
         new_ids = report.roster.ids if report.roster else {member.id for member in side}
-        if self.cluster_id == report.cluster_id and not self._has_our_members(side):
+        if self.cluster_id == report.cluster_id and report.roster and not self._has_our_members(side):
             old_ids = self.roster.ids if self.roster else self._admitted_before
             self._marks[Mark.LEFT] |= {(report.cluster_id, id_) for id_ in old_ids if id_ not in new_ids}
         elif self.cluster_id not in (None, report.cluster_id):

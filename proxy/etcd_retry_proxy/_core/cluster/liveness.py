@@ -31,7 +31,7 @@ class Liveness:
         self._read_refused = False
         self._stalled = False
         self._probe_again_from = NEVER
-        self._confirm_from = NEVER
+        self._confirm_from = self._removal_at = NEVER
         self.asked_at: dict[Probe, float] = {}
         """When each unanswered probe was sent."""
         self.status_sent_at = NEVER
@@ -90,6 +90,10 @@ class Liveness:
     def may_have_lost_quorum(self, since: float) -> None:
         self._confirm_from = max(self._confirm_from, since)
 
+    def may_be_removed(self, at: float) -> None:
+        """A MemberRemove is about to go out, or has just ended. `NEVER` says that etcd refused it."""
+        self._removal_at = at
+
     def calls_link_changed(self, *, silent: bool) -> None:
         self.calls_link_silent = silent
 
@@ -117,6 +121,14 @@ class Liveness:
             and self.waited(Probe.READ, now) < overdue
             and not self.calls_link_silent
         )
+
+    def is_spared(self, now: float) -> bool:
+        """Whether to send it no Status: etcd panics in one once it has applied its own removal.
+
+        It is never spared for long, or a caller who keeps asking would hide that it has come to lead.
+        """
+        removal = self._timing.removal
+        return now - self._removal_at < removal and now - self.status_sent_at < 2 * removal
 
     def is_steady(self, now: float) -> bool:
         return self.passing_for(now) >= self._timing.steady

@@ -18,7 +18,7 @@ class Mark(Enum):
     LEFT = auto()
     """The proxy served it, and then followed another history. No member that lists it is admitted."""
     EMPTY = auto()
-    """It was seen with no data. No restore begins so, and whatever it holds now, it is not followed."""
+    """It was seen with no data. No restore begins so. It is not followed, nor admitted with no witness."""
     BESIDE = auto()
     """It had a quorum while the served history had one. It is not followed, nor admitted with no witness."""
     OUTSIDER = auto()

@@ -95,7 +95,11 @@ def choose_routes(
         Route.BACKUP: first if serving else furthest,
         Route.OLDEST: min(
             answering,
-            key=lambda m: (m.state is State.DRAINED, m.report.version, m is not leader),
+            key=lambda m: (
+                m.state is State.DRAINED or m.liveness.is_spared(now),
+                m.report.version,
+                m is not leader,
+            ),
             default=None,
         ),
         Route.NOWHERE: None,

@@ -312,7 +312,8 @@ class Delivery:
             go_at = self.arrived_at + min(self._world.cluster.timing.election, (limit - self.arrived_at) / 2)
             return self._wait(go_at, now) if now < go_at else self._send(member, now, needs_leader=False)
         if member is self._checked:
-            self._last = None  # The check and the request count as one attempt.
+            if self._last is not None and self._last.is_check:
+                self._last = None  # The check and the request count as one attempt.
         elif any(attempt.member is member for attempt in self._open):
             return self._wait(math.inf, now)
         return self._send(member, now, needs_leader=True, is_check=member is not self._checked)

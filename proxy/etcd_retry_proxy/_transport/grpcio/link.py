@@ -64,6 +64,10 @@ class _Link:
         self._drained = asyncio.Event()
 
     @property
+    def is_one_connection(self) -> bool:
+        return True
+
+    @property
     def is_idle(self) -> bool:
         return not self._calls
 

@@ -52,6 +52,7 @@ class _Link:
         self._heard_at = -math.inf
         self._vet: Vet | None = None
         self._renewing = False
+        self._adopted = 0
 
         self._calls: set[Call] = set()
         self._waiting: dict[Call, bytes] = {}
@@ -76,6 +77,10 @@ class _Link:
 
     def renew_if(self, vet: Vet) -> None:
         self._vet = vet
+
+    @property
+    def is_one_connection(self) -> bool:
+        return self._adopted == 1
 
     @property
     def is_idle(self) -> bool:
@@ -255,6 +260,7 @@ class _Link:
     def _adopt(self, wire: MemberWire) -> None:
         connection = wire.connection
         self._wires[connection] = wire
+        self._adopted += 1
         if self._lost.is_set() or connection.going_away or not connection.max_streams:
             self._lose()
         else:
