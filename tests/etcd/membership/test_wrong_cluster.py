@@ -106,7 +106,7 @@ async def test_diverged_member_is_left_and_named_and_is_no_restore(make_cluster,
         assert (await client.kv("key")).value == b"4"
     await diverging
     assert (await (await connect(diverged)).kv("key")).value == b"2"
-    assert f"etcdctl member remove {diverged.id:x}" in await printed_status(proxy)
+    await advice(proxy, f"etcdctl member remove {diverged.id:x}")
     assert f"endpoint={diverged.url} state=diverged" in proxy.logs()
 
     # Its revision passes the one that it lacked, and it is restarted. Neither heals it.

@@ -211,6 +211,7 @@ async def test_abandoned_write_is_not_sent_again_and_its_slot_is_not_reused(rig,
 
 async def test_restore_that_holds_old_slots_gives_no_wrong_answer(own_rig):
     rig = await own_rig()
+    await rig.direct.put("data")  # A history with nothing but receipts would be refused as empty.
     old_slots = {slot.key for slot in await rig.tidy()}
     snapshot = await rig.cluster.snapshot()
     await rig.client.put("moves-one-slot")
