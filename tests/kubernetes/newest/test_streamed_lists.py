@@ -68,7 +68,10 @@ async def test_no_error_and_no_cache_is_filled_twice(
 
     async def start_another():
         apiservers.append(await make_apiserver(proxy, version="1.37"))
-        await eventually(lambda: fills(apiservers[-1]), 90, interval=0.5)
+        await eventually(is_filled, 90, interval=0.5)
+
+    async def is_filled():
+        return ("", "configmaps") in await fills(apiservers[-1])
 
     async with KubernetesLoad(uncached, pause=0.2) as load:
         for fault in ("kill", "freeze"):
@@ -85,11 +88,19 @@ async def test_no_error_and_no_cache_is_filled_twice(
         await assert_lists_everything(api)
         metrics = await api.metrics()
         assert metrics.sum("etcd_requests_total", operation="listStream", resource="configmaps") > 0
-        assert metrics.sum("etcd_request_errors_total") == 0
-        assert {cache.value for cache in metrics.samples("apiserver_watch_cache_initializations_total")} == {
-            1
-        }
+        filled = await fills(api)
+        errors = metrics.samples("etcd_request_errors_total")
+        print("Errors that kube-apiserver counted:", errors)
+        # It makes this cache twice as it starts, and destroys the first, whose list may be under way.
+        of_accounts = [error for error in errors if error.labels["resource"] == "serviceaccounts"]
+        assert filled.pop(("", "serviceaccounts")) + sum(error.value for error in of_accounts) <= 2
+        assert set(filled.values()) == {1}
+        assert errors == of_accounts
+    errors = (await proxy.metrics()).samples("etcd_retry_proxy_errors_total")
+    assert {error.labels["reason"] for error in errors if error.value} <= {"caller_gave_up"}, errors
 
 
 async def fills(api):
-    return (await api.metrics()).sum("apiserver_watch_cache_initializations_total", resource="configmaps")
+    """How often the caches of each resource were filled."""
+    caches = (await api.metrics()).samples("apiserver_watch_cache_initializations_total")
+    return {(cache.labels["group"], cache.labels["resource"]): cache.value for cache in caches}
