@@ -16,14 +16,17 @@ PYTEST_COMPILED := $(COMPILED) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-
 BENCHMARKS ?= throughput call_cost top_cost footprint bounds overload cold_start watch_streams watch_recovery reaction \
 	apiserver_faults restarts streamed_list
 
-.PHONY: check test bench soak fuzz test-matrix test-kubernetes test-balancers test-node test-dist dist lint tools demo protos
+.PHONY: check test test-long bench soak fuzz test-matrix test-kubernetes test-balancers test-node test-dist dist lint tools demo protos
 
 check: lint
 	$(BIN)/pytest -n auto --maxprocesses $(WORKERS) tests/unit tests/simulation $(PYTEST_ARGS)
 
 test: tools lint build/compiled
-	$(BIN)/pytest -n $(WORKERS) tests/unit tests/simulation
-	$(PYTEST_COMPILED) $(PYTEST_ARGS)
+	$(BIN)/pytest -n $(WORKERS) -m interpreted tests/unit tests/simulation
+	$(PYTEST_COMPILED) -m 'not interpreted and not long' $(PYTEST_ARGS)
+
+test-long: tools build/compiled
+	$(PYTEST_COMPILED) -m long $(PYTEST_ARGS)
 
 # Only tests/etcd uses the etcd that ETCD_VERSION names, apart from the tests of kube-apiserver.
 test-matrix: build/compiled

@@ -34,6 +34,7 @@ def servers(demo):
     return [child for child in psutil.Process(demo.pid).children() if child.name() != "sh"]
 
 
+@pytest.mark.long
 async def test_demo_compares_both_sides_stays_up_with_keep_and_cleans_up(start_demo, connect, tmp_path):
     demo = start_demo("--keep")
     await eventually(lambda: "# the leader" in demo.output() or not demo.running, timeout=180)

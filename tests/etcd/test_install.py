@@ -76,6 +76,7 @@ async def check_serve(program, cluster, connect, folder, key, *, compiled):
     assert f"compiled={str(compiled).lower()}" in proxy.output()
 
 
+@pytest.mark.long
 async def test_wheel_serves_and_runs_the_demo_on_a_given_etcd(
     repository, shared_cluster, connect, prefix, tmp_path, home
 ):
@@ -101,6 +102,7 @@ async def test_wheel_serves_and_runs_the_demo_on_a_given_etcd(
         await demo.stop()
 
 
+@pytest.mark.long
 async def test_git_url_with_no_compiler_serves_and_runs_the_demo_on_a_fetched_etcd(
     repository, shared_cluster, connect, prefix, tmp_path, home, monkeypatch
 ):

@@ -3,12 +3,15 @@
 import asyncio
 import time
 
+import pytest
+
 from tests.support import STEADY_LEADER
 from tests.support.kubernetes_load import KubernetesLoad
 
 DATABASE_MEGABYTES = 200
 
 
+@pytest.mark.long
 async def test_defragmenting_each_member_costs_no_more_than_directly(
     make_cluster, make_proxy, make_apiserver, connect
 ):

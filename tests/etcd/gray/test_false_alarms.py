@@ -60,6 +60,7 @@ async def hedged_share(proxy):
     return await proxy.metric("hedges_total") / await proxy.metric("calls_total", method="KV/Range")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("trouble", [full_load, large_lists])
 async def test_nothing_moves(make_cluster, make_proxy, connect, prefix, trouble):
     cluster = await make_cluster(flags=["--election-timeout=2000"])

@@ -21,6 +21,7 @@ async def member(make_cluster):
     return (await make_cluster(1, flags=STEADY_LEADER)).members[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [(), ("--exactly-once",)], ids=["default", "exactly-once"])
 async def test_write_cut_at_any_byte_applies_at_most_once_and_is_told_the_truth(
     member, start, make_proxy, connect, flags

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import grpc
+import pytest
 
 from tests.support import during_an_election, run
 from tools import toolchain
@@ -28,6 +29,7 @@ async def test_grpc_js_client_is_served(shared_cluster, make_proxy, prefix):
     }
 
 
+@pytest.mark.long
 async def test_grpcio_transport_serves_a_burst_and_hides_an_election(make_cluster, make_proxy, connect):
     cluster = await make_cluster()
     proxy = await make_proxy(cluster, "--transport=grpcio")

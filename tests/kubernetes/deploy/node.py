@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -90,7 +91,10 @@ class Node:
         """Unless `try_ports`, it does not matter what else listens on this machine."""
         words = [f"--manifest={self.manifest}", f"--output={self.patches}", f"--image={IMAGE}", *flags]
         with contextlib.nullcontext() if try_ports else mock.patch.object(ports, "check_free"):
-            return CliRunner().invoke(main, ["kubeadm-patches", *map(str, words)], catch_exceptions=False)
+            command = ["kubeadm-patches", *map(str, words)]
+        # The command runs an event loop of its own, and a test may be running one.
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(CliRunner().invoke, main, command, catch_exceptions=False).result()
 
     def write_patches(self, *flags):
         result = self.run_command(*flags)

@@ -18,6 +18,7 @@ def image(tmp_path_factory):
     return Image(tmp_path_factory.mktemp("image"), SOURCE_COMMIT=COMMIT)
 
 
+@pytest.mark.long
 def test_the_last_stage_alone_runs_the_commands_that_a_node_needs(image):
     entrypoint = json.loads(image.config["ENTRYPOINT"])
 

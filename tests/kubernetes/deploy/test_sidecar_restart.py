@@ -1,9 +1,12 @@
 """What kube-apiserver's users see when the proxy itself goes away."""
 
+import pytest
+
 from tests.support import exceeds
 from tests.support.kubernetes_load import KubernetesLoad
 
 
+@pytest.mark.long
 async def test_restarting_the_proxy_gives_no_wrong_answer_and_no_relist(
     make_cluster, make_proxy, make_apiserver
 ):
