@@ -112,8 +112,8 @@ def _write_bill_of_materials(project: Path, scratch: Path, made: Path) -> None:
     version = first.split()[-1]
     subject = (f"--pyproject={project / 'pyproject.toml'}", "--output-reproducible", "--spec-version=1.6")
     bill = json.loads(_run(*_CYCLONEDX, "environment", *subject, python))
-    for component in bill["components"]:
-        # These can name the index that a package came from. Its package URL is what identifies it.
+    for component in (*bill["components"], *bill["metadata"]["tools"]["components"]):
+        # These can name the index that a package came from.
         component.pop("externalReferences", None)
     [wheel] = made.glob("*.whl")
     # pyproject.toml holds none of these.

@@ -78,7 +78,7 @@ async def test_a_release_is_whole_and_names_its_commit(checkout):
     # It comes from `--version` of the installed wheel.
     assert subject["properties"] == [{"name": "etcd-retry-proxy:commit", "value": await head_of(checkout)}]
     assert "licenses" not in subject
-    assert "file:" not in text
+    assert re.findall(r"(?:file|https?)://[^/]*", text) == ["http://cyclonedx.org"]  # That is its schema.
     assert str(checkout) not in text
 
 
