@@ -12,13 +12,14 @@ COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
 pytestmark = pytest.mark.timeout(600)
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
     return Image(tmp_path_factory.mktemp("image"), SOURCE_COMMIT=COMMIT)
 
 
-@pytest.mark.long
 def test_the_last_stage_alone_runs_the_commands_that_a_node_needs(image):
     entrypoint = json.loads(image.config["ENTRYPOINT"])
 
