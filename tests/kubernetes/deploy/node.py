@@ -90,10 +90,12 @@ class Node:
     def run_command(self, *flags, try_ports=False):
         """Unless `try_ports`, it does not matter what else listens on this machine."""
         words = [f"--manifest={self.manifest}", f"--output={self.patches}", f"--image={IMAGE}", *flags]
-        with contextlib.nullcontext() if try_ports else mock.patch.object(ports, "check_free"):
-            command = ["kubeadm-patches", *map(str, words)]
+        command = ["kubeadm-patches", *map(str, words)]
         # The command runs an event loop of its own, and a test may be running one.
-        with ThreadPoolExecutor() as pool:
+        with (
+            contextlib.nullcontext() if try_ports else mock.patch.object(ports, "check_free"),
+            ThreadPoolExecutor() as pool,
+        ):
             return pool.submit(CliRunner().invoke, main, command, catch_exceptions=False).result()
 
     def write_patches(self, *flags):

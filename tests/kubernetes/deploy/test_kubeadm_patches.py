@@ -28,7 +28,10 @@ RELEASED = Path(__file__).parent / "released"
 SOCKET = "unix:///run/etcd-retry-proxy/etcd.sock"
 EXTERNAL = ["https://127.0.0.2:2379", "https://127.0.0.3:2379", "https://127.0.0.4:2379"]
 EVENTS = ["https://127.0.0.5:2379", "https://127.0.0.6:2379"]
-SORTED_BEFORE_ETCD = extra_args(audit_log_maxage="30", audit_log_path="-", anonymous_auth="true")
+# kubeadm 1.34 sorts these in. 1.37 puts them last, and takes the one that it has too out of its place.
+SORTED_BEFORE_ETCD = extra_args(
+    allow_privileged="true", audit_log_maxage="30", audit_log_path="-", anonymous_auth="true"
+)
 
 
 def etcd_flags(pod):
