@@ -12,7 +12,7 @@ from etcd_retry_proxy._core.records import ClusterSummary, EndpointSummary, Leve
 from etcd_retry_proxy._telemetry.call_counts import PREFIX
 from etcd_retry_proxy._telemetry.logs import log
 from etcd_retry_proxy._telemetry.snapshot import Certificate, Snapshot, quota_used_ratio
-from etcd_retry_proxy._version import VERSION
+from etcd_retry_proxy._version import COMMIT, VERSION
 
 _CALLS: Final = ("reads", "writes", "watches")
 _ALARMS: Final = ("NOSPACE", "CORRUPT")
@@ -26,7 +26,9 @@ class Gauges(Collector):
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self._snapshot
-        yield _gauge("build_info", "The proxy's version.", "version", [((VERSION,), 1)])
+        yield _gauge(
+            "build_info", "The proxy's version and commit.", "version commit", [((VERSION, COMMIT), 1)]
+        )
         yield CounterMetricFamily(
             PREFIX + "log_lines_dropped", "Log lines that stderr did not take in time.", log.dropped_lines
         )

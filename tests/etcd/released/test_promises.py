@@ -118,6 +118,8 @@ async def test_routes_status_fields_and_metrics_are_still_there(
     await exceeds(proxy, "stream_resumes_total", 0)
 
     expected = released("metrics.yaml")
+    # It has one series, so a new label splits nothing that a query adds up.
+    expected["etcd_retry_proxy_build_info"]["labels"].insert(0, "commit")
     for name in untold:
         expected[f"etcd_retry_proxy_endpoint_{name}"]["labels"] = []
 
