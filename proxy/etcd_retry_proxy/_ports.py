@@ -137,6 +137,8 @@ class Link(Protocol):
 
 
 Dial = Callable[[Address], Link]
+LookUp = Callable[[Address, float], Awaitable[list[str]]]
+"""A name's IP addresses, sorted, within that time. If DNS fails they are the last good ones, or none."""
 Vet = Callable[[Link], Awaitable[bool]]
 """It may raise `RpcError`, which means no."""
 

@@ -25,6 +25,7 @@ from etcd_retry_proxy._telemetry.telemetry import Telemetry
 from etcd_retry_proxy._transport import transport_of
 from etcd_retry_proxy._transport.certificate_trial import CertificateTrial
 from etcd_retry_proxy._transport.certificates import CertificateFiles
+from etcd_retry_proxy._transport.names import look_up
 from etcd_retry_proxy._transport.pem_files import TOWARD_CLIENTS, TOWARD_ETCD, PemFiles
 from etcd_retry_proxy._waiting import first_of
 
@@ -99,7 +100,9 @@ async def _serve(settings: Settings) -> None:
             to_clients = CertificateFiles(PemFiles.of(settings, *TOWARD_CLIENTS), emit)
             if settings.cert_file and (why := await transport.why_unservable(to_clients.pem, settings)):
                 raise ValueError(f"--cert-file '{settings.cert_file}': {why}")
-            proxy = Proxy(settings, lambda address: dial(address, to_etcd.pem), emit, random.Random())
+            proxy = Proxy(
+                settings, lambda address: dial(address, to_etcd.pem), emit, random.Random(), look_up
+            )
             if address := settings.metrics_listen:
                 control = ControlServer(handlers_of(Commands(proxy, telemetry)))
                 control_socket = await stack.enter_async_context(control.serving(address.port))

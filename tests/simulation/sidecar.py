@@ -26,7 +26,7 @@ class Sidecar:
         self._dial = partial(world.network.dial, on_reply=on_reply and partial(on_reply, self))
         self._folder = tempfile.TemporaryDirectory() if flags.pop("state_dir", False) else None
         state_dir = self._folder and Path(self._folder.name)
-        self.settings = Settings(endpoints=_endpoints(machines), state_dir=state_dir, **flags)
+        self.settings = Settings(**{"endpoints": _endpoints(machines), "state_dir": state_dir} | flags)
         self.connections = {}
         """Each open call or stream of a client, and whom to tell if the proxy goes away under it."""
 
@@ -40,9 +40,8 @@ class Sidecar:
 
     def _run(self):
         world = self._world
-        self.proxy = Proxy(
-            self.settings, self._dial, partial(world.emitted, self), random.Random(world.rng.random())
-        )
+        emit, rng = partial(world.emitted, self), random.Random(world.rng.random())
+        self.proxy = Proxy(self.settings, self._dial, emit, rng, world.look_up)
         self._running = asyncio.create_task(self.proxy.run())
 
     @property

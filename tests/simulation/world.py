@@ -18,6 +18,8 @@ class World:
     patience_seconds = 60
     size = 3
     """The number of members at the start."""
+    look_up = None
+    """The proxy's `LookUp`, in a world that has DNS."""
 
     def __init__(self, seed, *, traced=False):
         self.seed, self._traced = seed, traced

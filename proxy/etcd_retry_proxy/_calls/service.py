@@ -35,7 +35,7 @@ from etcd_retry_proxy._members.handover import LeaderMover
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._members.saved_members import SavedMembers
 from etcd_retry_proxy._members.slots import SlotKeeper
-from etcd_retry_proxy._ports import CallHandler, ClientStream, Dial, Responder, StreamHandler
+from etcd_retry_proxy._ports import CallHandler, ClientStream, Dial, LookUp, Responder, StreamHandler
 
 _DRAIN_POLL_SECONDS: Final = 0.02
 _UNARY_PATHS: Final = frozenset(path for path, method in METHODS.items() if method.shape is Shape.UNARY)
@@ -45,7 +45,9 @@ _Driver = Callable[[ClientCall, float], None]
 
 
 class Proxy:
-    def __init__(self, settings: Settings, dial: Dial, emit: Emit, rng: random.Random) -> None:
+    def __init__(
+        self, settings: Settings, dial: Dial, emit: Emit, rng: random.Random, look_up: LookUp | None = None
+    ) -> None:
         saved = SavedMembers(settings.state_dir, settings.endpoints, emit) if settings.state_dir else None
         names = [str(endpoint) for endpoint in settings.endpoints]
         now, memory = asyncio.get_running_loop().time(), saved.memory if saved else None
@@ -54,7 +56,7 @@ class Proxy:
         context = self._context = Context(settings, members, emit, rng)
         self.meter = context.meter
         self.mover = LeaderMover(members)
-        self._discovery = Discovery(members, dial, saved)
+        self._discovery = Discovery(members, dial, look_up, saved)
         self._slots = SlotKeeper(members, self._own_call, rng) if settings.exactly_once else None
         self._streams = Streams(context)
         self._locks = Locks(context, self._streams, self._start)

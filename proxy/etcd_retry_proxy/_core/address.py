@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ETCD_CLIENT_PORT = 2379
 
@@ -20,9 +20,15 @@ class Address:
     host: str
     """A name, an IP address without brackets, or a socket's path."""
     port: int = 0
+    ip: str = ""
+    """If set, only this one of the name's addresses is dialled. The certificate must still hold the name."""
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.authority}"
+        return f"{self.scheme}://{self.authority}" + (f"/{self.ip}" if self.ip else "")
+
+    @property
+    def is_name(self) -> bool:
+        return self.scheme != "unix" and _ip(self.host) is None
 
     @property
     def authority(self) -> str:
@@ -55,6 +61,14 @@ def split_list(text: str) -> list[str]:
 def parse_endpoint(text: str, *, tls: bool = False) -> Address:
     """Read a member's address. With no scheme it is `https` if `tls`; with neither, the port is etcd's."""
     return _parse(text, "https" if tls else "http", ETCD_CLIENT_PORT)
+
+
+def parse_shown(text: str, *, tls: bool = False) -> Address:
+    """Read an endpoint as the proxy shows it, where `NAME:PORT/IP` is one address of a name."""
+    name, _, last = text.strip().rstrip("/").rpartition("/")
+    if (ip := _ip(last)) and name.rpartition(":")[2].isdigit() and not name.lower().startswith("unix:"):
+        return replace(parse_endpoint(name, tls=tls), ip=str(ip))
+    return parse_endpoint(text, tls=tls)
 
 
 def parse_listener(text: str, *, tls: bool = False) -> Address:

@@ -26,6 +26,9 @@ class Timing:
     """How long probes stay quick after the leader was lost, and after a call or a read was late."""
     dial: float = 5
     balancer_dial: float = 1
+    look_up: float = 10
+    look_up_split: float = 2
+    """The pauses between look-ups of a name in --endpoints, and of one that has several members."""
     own_pause: float = 0.05
     """A timer this late means that the proxy was not running."""
     removal: float = 1.5

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from etcd_retry_proxy._core.address import parse_endpoint
+from etcd_retry_proxy._core.address import Address, parse_shown
 from etcd_retry_proxy._core.cluster.endpoint import Endpoint
 from etcd_retry_proxy._core.cluster.precedence import USABLE
 from etcd_retry_proxy._core.cluster.report import State
@@ -12,11 +12,18 @@ from etcd_retry_proxy._members.members import Members
 
 
 def endpoint_named(members: Members, text: str) -> Endpoint:
-    """As in --endpoints, the scheme and etcd's port may be left out."""
+    """As in --endpoints, the scheme and etcd's port may be left out. So may the name before an address."""
     endpoints, name = members.cluster.endpoints, text.strip().rstrip(",")
+    of_names = {parse_shown(url): endpoint for url, endpoint in endpoints.items() if endpoint.name}
+    if len(at_ip := [endpoint for it, endpoint in of_names.items() if it.ip == name]) == 1:
+        return at_ip[0]
     for tls in (False, True):
-        if found := endpoints.get(str(parse_endpoint(name, tls=tls))):
+        typed = parse_shown(name, tls=tls)
+        if found := endpoints.get(str(typed)):
             return found
+        for it, endpoint in of_names.items():
+            if typed == Address(it.scheme, it.ip, it.port):
+                return endpoint
     raise ValueError(f"the proxy has no endpoint {name!r}; it has {', '.join(endpoints)}")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from etcd_retry_proxy._config.settings import Settings
-from etcd_retry_proxy._core.address import Address, parse_endpoint
+from etcd_retry_proxy._core.address import Address, parse_shown
 from etcd_retry_proxy._core.incidents import WAIT_BY_DESIGN, Incidents
 from etcd_retry_proxy._core.records import CallEnded, Levels, Record
 from etcd_retry_proxy._telemetry.admin import AdminRoutes
@@ -68,7 +68,7 @@ class Telemetry:
     def endpoints(self) -> list[Address]:
         """The endpoints as last reported, which includes those that were discovered."""
         summary = self._snapshot.summary
-        return [parse_endpoint(endpoint.endpoint) for endpoint in summary.endpoints] if summary else []
+        return [parse_shown(endpoint.endpoint) for endpoint in summary.endpoints] if summary else []
 
     def admin_port(
         self, address: Address, control_socket: dict[str, Any]

@@ -77,6 +77,19 @@ class _Name:
 _names: Final[dict[tuple[str, int], _Name]] = {}
 
 
+async def _refreshed(address: Address, timeout: float) -> _Name:
+    name = _names.setdefault((address.host, address.port), _Name(address.host, address.port))
+    await name.refresh(timeout)
+    return name
+
+
+async def look_up(address: Address, timeout: float) -> list[str]:
+    """See `_ports.LookUp`."""
+    places = (await _refreshed(address, timeout)).places
+    numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+    return sorted({socket.getnameinfo(place.where, numeric)[0] for place in places})
+
+
 async def reach(
     address: Address,
     timeout: float,
@@ -90,14 +103,13 @@ async def reach(
     if address.scheme == "unix":
         return await _race([Place(socket.AF_UNIX, address.host)], timeout, attempt, discard)
     try:
-        literal = _places_of(address.host, address.port, socket.AI_NUMERICHOST)
+        literal = _places_of(address.ip or address.host, address.port, socket.AI_NUMERICHOST)
     except (OSError, UnicodeError):
         pass
     else:
         return await _race(literal, timeout, attempt, discard)
 
-    name = _names.setdefault((address.host, address.port), _Name(address.host, address.port))
-    await name.refresh(timeout)
+    name = await _refreshed(address, timeout)
     unknown = f"cannot look up the name '{address.host}'"
     if not (places := name.places):
         raise DialError(f"{unknown}: {name.failure or f'no answer from DNS within {timeout:g} s'}")

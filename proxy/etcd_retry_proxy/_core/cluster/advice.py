@@ -11,7 +11,6 @@ from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.succession import Refusal
-from etcd_retry_proxy._core.cluster.view import View
 from etcd_retry_proxy._core.records import Quorum
 
 _WHY_REFUSED: Final = {
@@ -77,7 +76,7 @@ def _advice(cluster: Cluster, own_flags: str) -> Iterator[str]:
     elif view.leader_is_slow and (leader := view.leader):
         yield (
             f"The leader, {leader.id:x} at {leader.endpoint}, is slow, and every write waits for it. "
-            f"{_how_to_move(leader, view)}"
+            f"{_how_to_move(leader, cluster, own_flags)}"
         )
 
 
@@ -93,10 +92,16 @@ def _for_diverged(member: Member, *, outvoted: bool) -> str:
     )
 
 
-def _how_to_move(leader: Member, view: View) -> str:
-    heirs = [m for m in view.serving if m.id != leader.id and m.state is State.SERVING]
+def _how_to_move(leader: Member, cluster: Cluster, own_flags: str) -> str:
+    heirs = [m for m in cluster.view.serving if m.id != leader.id and m.state is State.SERVING]
     if (heir := next((m for m in heirs if not m.behind_balancer), None)) is None:
         return "Check its disk and CPU."
+    if cluster.endpoints[leader.endpoint].name:
+        # etcdctl cannot dial one address of a name.
+        return (
+            "Unless the other members are as sick, move the lead: "
+            f"`etcd-retry-proxy drain {shlex.quote(leader.endpoint)}{own_flags}`."
+        )
     # etcdctl stops if it is given a flag whose variable is set.
     return (
         "Unless the other members are as sick, move the lead: "

@@ -18,6 +18,8 @@ class Endpoint:
     unreachable: Penalty
     """While it lasts, the endpoint is not dialled."""
     past_writes: PastWrites
+    name: str = ""
+    """The URL in --endpoints, if this is one of the addresses of its name."""
     state: State = State.PROBING
     member: Member | None = None
     """None while there is no connection."""

@@ -135,7 +135,7 @@ class History:
         """Each step uses the results of those before it: the choice, the admitted, and then the outsiders."""
         members = [endpoint.member for endpoint in endpoints if endpoint.member is not None]
         # Or a wrong cluster would confirm itself, by the members that were discovered through it.
-        trusted = [it for it in endpoints if it.url in self._configured or not self._provisional]
+        trusted = [it for it in endpoints if (it.name or it.url) in self._configured or not self._provisional]
         if not self._chosen:
             self._choose_first(members, trusted, now)
         self._admitted = {member for member in members if member in self._admitted and self._stays(member)}

@@ -36,6 +36,7 @@ class Cluster:
         self.timing = timing
         self.endpoints: dict[str, Endpoint] = {}
         """In order of preference."""
+        self._ranks = {url: urls.index(url) for url in urls}
         self.history = History(urls, timing, now, pinned=pinned, memory=memory)
         self.lists = Lists()
         self._leadership = Leadership(timing, now)
@@ -54,11 +55,14 @@ class Cluster:
 
     # Connections
 
-    def add(self, url: str, now: float) -> None:
-        timing = self.timing
+    def add(self, url: str, now: float, *, name: str = "") -> None:
+        """An address of a configured `name` takes that name's place in the order of preference."""
+        timing, ranks = self.timing, self._ranks
         self.endpoints.setdefault(
-            url, Endpoint(url, now, Penalty(timing), Penalty(timing), PastWrites(timing))
+            url, Endpoint(url, now, Penalty(timing), Penalty(timing), PastWrites(timing), name)
         )
+        ordered = sorted(self.endpoints.values(), key=lambda it: ranks.get(it.name or it.url, math.inf))
+        self.endpoints = {endpoint.url: endpoint for endpoint in ordered}
 
     def forget(self, url: str, now: float) -> None:
         self.disconnected(url, "", now)
