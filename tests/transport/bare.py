@@ -4,7 +4,7 @@ from collections import deque
 
 from etcd_retry_proxy._core import account
 from etcd_retry_proxy._transport.native import heads, limits
-from etcd_retry_proxy._transport.native.calls import Call, MemberConnection
+from etcd_retry_proxy._transport.native.calls import MemberCall, MemberConnection
 from etcd_retry_proxy._transport.native.frames import END_STREAM
 from etcd_retry_proxy._transport.native.served import ClientConnection, Server
 
@@ -15,7 +15,7 @@ MAX_REQUEST_BYTES = 1 << 20
 def tallies():
     """All that the process counts across connections."""
     growth = limits.stream_growth, limits.reply_growth
-    return [tally.bytes for tally in (account.arrivals, account.replies, *growth, Call.unsent)]
+    return [tally.bytes for tally in (account.arrivals, account.replies, *growth, MemberCall.unsent)]
 
 
 class Party:
@@ -178,7 +178,7 @@ class ClientEnd(_End):
     def open(self, request=None, *, takes_parts=False):
         """A unary call or, with no request, a stream."""
         party = Party(self.events, self.connection.last_id + 2, takes_parts=takes_parts)
-        party.flow = Call(self, None, *((None, party) if request is None else (party, None)))
+        party.flow = MemberCall(self, None, *((None, party) if request is None else (party, None)))
         self.connection.open(party.flow, heads.request_block(False, "etcd", STREAM, ()))
         if request is not None:
             party.flow.send_message(request, END_STREAM)

@@ -15,13 +15,13 @@ _BACKLOG_BYTES: Final = 64 << 10
 
 async def unary(service: Service, path: str, caller: Caller, request: bytes) -> bytes:
     """Raises `RpcError`. Cancelling this cancels the call."""
-    with Call() as call:
+    with AwaitedCall() as call:
         call.attach(service.call(path, caller, request, call))
         (reply,) = [reply async for reply in call.replies()]
         return reply
 
 
-class Call:
+class AwaitedCall:
     """Both a `Responder` and a `ClientStream`. Leaving its `with` block cancels it, unless it has ended."""
 
     def __init__(self, *, takes_parts: bool = False) -> None:

@@ -52,7 +52,7 @@ async def _unary(service: Service, route: Route, exchange: Exchange) -> None:
     await exchange.body.read_all()
     request = await _take_request(route, exchange)
     response, encoder = exchange.response, None
-    with calls.Call(takes_parts=True) as call:
+    with calls.AwaitedCall(takes_parts=True) as call:
         call.attach(service.call(route.method.path, _caller(exchange), request, call))
         del request
         async for part in call.replies():
@@ -76,7 +76,7 @@ async def _stream(service: Service, route: Route, exchange: Exchange) -> None:
     exchange.body.was_served = True
     caller, response = _caller(exchange), exchange.response
     response.is_stream = True
-    with calls.Call() as call:
+    with calls.AwaitedCall() as call:
         call.attach(service.stream(route.method.path, caller, call))
         feeding = asyncio.create_task(_feed(call, first, requests, exchange))
         try:
@@ -89,7 +89,7 @@ async def _stream(service: Service, route: Route, exchange: Exchange) -> None:
 
 
 async def _feed(
-    call: calls.Call, first: bytes | None, rest: AsyncIterator[bytes], exchange: Exchange
+    call: calls.AwaitedCall, first: bytes | None, rest: AsyncIterator[bytes], exchange: Exchange
 ) -> None:
     try:
         if first is not None:

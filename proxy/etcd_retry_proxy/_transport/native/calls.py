@@ -50,7 +50,7 @@ class Owner(Protocol):
     def on_room(self) -> None:
         """A connection may be able to take another call."""
 
-    def on_call_ended(self, call: "Call") -> None: ...
+    def on_call_ended(self, call: "MemberCall") -> None: ...
 
     def on_going_away(self, connection: "MemberConnection", politely: bool) -> None:
         """The member will take no new call on this connection. If `politely`, it may on another."""
@@ -85,7 +85,7 @@ class MemberConnection(Connection):
         if self.closed_because is None:
             self.write(frames.settings({}))
 
-    def open(self, call: "Call", block: bytes) -> None:
+    def open(self, call: "MemberCall", block: bytes) -> None:
         self.last_id += 2
         self.attach(call, self.last_id)
         call.send_headers(block)
@@ -108,7 +108,7 @@ class MemberConnection(Connection):
 
     def on_goaway(self, last_id: int, error: Error, cause: bytes) -> None:
         self._go_away(politely=error is Error.NO_ERROR)
-        for call in [cast("Call", stream) for stream in self.streams.values() if stream.id > last_id]:
+        for call in [cast("MemberCall", stream) for stream in self.streams.values() if stream.id > last_id]:
             call.fail(unavailable("the member is closing the connection", never_sent=not call.answered))
 
     def _go_away(self, *, politely: bool) -> None:
@@ -117,7 +117,7 @@ class MemberConnection(Connection):
             self.owner.on_going_away(self, politely)
 
 
-class Call(MessageStream[MemberConnection]):
+class MemberCall(MessageStream[MemberConnection]):
     """An `UpstreamStream`. It may wait for a connection before it is opened."""
 
     __slots__ = (

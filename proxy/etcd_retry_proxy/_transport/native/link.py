@@ -11,7 +11,7 @@ from etcd_retry_proxy._core.rpc import Code, Failure, Metadata, Origin, RpcError
 from etcd_retry_proxy._ports import Link, Pem, ReplySink, StreamSink, Upstream, UpstreamStream, Vet
 from etcd_retry_proxy._transport.names import DialError, Place
 from etcd_retry_proxy._transport.native import heads, limits
-from etcd_retry_proxy._transport.native.calls import Call, MemberConnection, timed_out, unavailable
+from etcd_retry_proxy._transport.native.calls import MemberCall, MemberConnection, timed_out, unavailable
 from etcd_retry_proxy._transport.native.dialling import Dialler, MemberWire
 from etcd_retry_proxy._transport.native.frames import END_STREAM
 
@@ -54,8 +54,8 @@ class _Link:
         self._renewing = False
         self._adopted = 0
 
-        self._calls: set[Call] = set()
-        self._waiting: dict[Call, bytes] = {}
+        self._calls: set[MemberCall] = set()
+        self._waiting: dict[MemberCall, bytes] = {}
         """The calls that no connection has had room for, in order, with their headers."""
         self._tending = False
         self._sweep_at = math.inf
@@ -104,7 +104,7 @@ class _Link:
     def call(
         self, path: str, metadata: Metadata, deadline: float | None, request: bytes, sink: ReplySink
     ) -> Upstream:
-        call = Call(self, deadline, sink, None)
+        call = MemberCall(self, deadline, sink, None)
         if self._start(call, path, metadata):
             call.send_message(request, END_STREAM)
         return call
@@ -112,7 +112,7 @@ class _Link:
     def stream(
         self, path: str, metadata: Metadata, deadline: float | None, sink: StreamSink
     ) -> UpstreamStream:
-        call = Call(self, deadline, None, sink)
+        call = MemberCall(self, deadline, None, sink)
         self._start(call, path, metadata)
         return call
 
@@ -136,7 +136,7 @@ class _Link:
         if self._waiting or len(self._wires) > 1:
             self._tend_soon()
 
-    def on_call_ended(self, call: Call) -> None:
+    def on_call_ended(self, call: MemberCall) -> None:
         self._calls.discard(call)
         if self._waiting:
             self._waiting.pop(call, None)
@@ -155,7 +155,7 @@ class _Link:
 
     # Starting calls
 
-    def _start(self, call: Call, path: str, metadata: Metadata) -> bool:
+    def _start(self, call: MemberCall, path: str, metadata: Metadata) -> bool:
         if (connection := self._current) is None:
             call.fail_soon(_NOT_CONNECTED)
             return False
@@ -178,7 +178,7 @@ class _Link:
         self._tend_soon()
         return True
 
-    def _open(self, connection: MemberConnection, call: Call, block: bytes) -> bool:
+    def _open(self, connection: MemberConnection, call: MemberCall, block: bytes) -> bool:
         if call.deadline is not None:
             if (seconds := call.deadline - self._now()) <= 0:
                 call.fail_soon(timed_out(never_sent=True))
