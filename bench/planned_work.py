@@ -25,6 +25,11 @@ async def defragment(member):
         await asyncio.sleep(3)
 
 
+async def defragment_for_15_s(member):
+    async with member.defragmenting():
+        await asyncio.sleep(15)
+
+
 async def with_work(cluster, work, flags, rounds, *, drains):
     async with Proxy(cluster.endpoints, *flags) as proxy:
         await acquainted(proxy)
@@ -63,15 +68,23 @@ async def seconds_until_quick(cluster):
                 return time.monotonic() - began
 
 
+_DRAINS = (((), False), ((), True), (("--exactly-once",), True))
+CASES = {
+    restart: _DRAINS,
+    defragment: _DRAINS,
+    defragment_for_15_s: ((("--move-leader",), False), (("--move-leader", "--exactly-once"), False)),
+}
+
+
 async def main(rounds=2):
     async with Cluster(toolchain.path("etcd"), slowable_disks=True) as cluster:
         await add_ballast(cluster)
         rows = []
-        for work in (restart, defragment):
-            for flags, drains in ((), False), ((), True), (("--exactly-once",), True):
+        for work, cases in CASES.items():
+            for flags, drains in cases:
                 it = await with_work(cluster, work, flags, rounds, drains=drains)
                 assert not it["wrong"], it
-                title = " ".join([work.__name__, *flags, "after drain" * drains]).strip()
+                title = " ".join([work.__name__.replace("_", " "), *flags, "after drain" * drains]).strip()
                 longest = f"{it['longest']:.2f} s"
                 rows.append([title, it["calls"], len(it["errors"] or ()), longest])
         print_table(f"Work on the leader, {rounds} times", ["Work", "Calls", "Errors", "Longest call"], rows)

@@ -15,9 +15,9 @@ ALL = frozenset((1, 2, 3))
 class Story:
     """Members 1, 2 and 3, of which 2 leads. `run` probes each, ten times a second."""
 
-    def __init__(self, listed=(1, 2, 3)):
+    def __init__(self, listed=(1, 2, 3), **options):
         names = [str(n) for n in listed]
-        self.cluster = Cluster(names, Timing(), 0)
+        self.cluster = Cluster(names, Timing(), 0, **options)
         self.now, self.revision = 0.0, 10
         self.said = {n: {"leader_id": 2, "term": 5} for n in listed}
         self.latency = {(n, probe): 0.0 for n in listed for probe in Probe}
@@ -172,6 +172,20 @@ def test_writes_go_through_a_follower_while_the_leader_defragments():
     story.delay([2])
     story.run(1.3)
     assert story.route(Route.LEADER) == 1
+
+
+@pytest.mark.parametrize("moves_leader", [True, False], ids=["any proxy may", "this one asks"])
+def test_writes_do_not_go_through_a_follower_while_a_stalled_leader_hands_over(moves_leader):
+    story = Story(moves_leader=moves_leader)
+    story.delay([2])
+    story.run(1.3)
+    if not moves_leader:
+        assert story.route(Route.SURE_LEADER) == 1
+        story.cluster.handing_over(story.now)
+        story.run(0.1)
+    assert (story.route(Route.SURE_LEADER), story.route(Route.LEADER)) == (None, 1)
+    story.run(1)
+    assert story.route(Route.SURE_LEADER) == 1
 
 
 def test_unlisted_leader_is_reached_through_a_follower_but_not_during_an_election():

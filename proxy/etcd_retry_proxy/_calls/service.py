@@ -51,7 +51,14 @@ class Proxy:
         saved = SavedMembers(settings.state_dir, settings.endpoints, emit) if settings.state_dir else None
         names = [str(endpoint) for endpoint in settings.endpoints]
         now, memory = asyncio.get_running_loop().time(), saved.memory if saved else None
-        cluster = Cluster(names, settings.timing, now, pinned=settings.cluster_id, memory=memory)
+        cluster = Cluster(
+            names,
+            settings.timing,
+            now,
+            pinned=settings.cluster_id,
+            memory=memory,
+            moves_leader=settings.move_leader,
+        )
         members = self.members = Members(settings, cluster, emit)
         context = self._context = Context(settings, members, emit, rng)
         self.meter = context.meter

@@ -40,6 +40,10 @@ class LeaderMover:
         async def send(method: methods.Method, request: bytes, metadata: Metadata) -> bytes:
             return await ask(link, method.path, request, metadata, timing.election)
 
+        if move.leader is members.cluster.view.stalled_leader:
+            members.cluster.handing_over(members.loop.time())
+            members.refresh()
+            await asyncio.sleep(timing.probe_hurried)  # For the writes that a follower is forwarding.
         # A request to a leader that is only out of our reach could arrive much later, and then do harm.
         if not await _answers_at_once(link, timing.overdue) or self._next_move() != move:
             return

@@ -119,12 +119,14 @@ async def test_request_that_cannot_be_served_is_refused_at_once(proxy, http, sen
         b"Host: a\r\nTransfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n",
     ],
 )
-async def test_malformed_http_is_refused_as_etcd_does(shared_cluster, proxy, http, lines):
+async def test_malformed_http_is_refused_as_etcd_does(shared_cluster, proxy, http, lines, etcd_version):
     statuses = []
     for client in (await http(shared_cluster.members[0]), await http(proxy)):
         client.send(b"GET /version HTTP/1.1\r\n%b\r\n0\r\n\r\n" % lines)
         statuses.append((await client.head()).status)
-    assert statuses[0] == statuses[1] != 200
+    assert statuses[1] != 200
+    # The old Go of etcd 3.4.16 takes a doubled "chunked".
+    assert statuses[0] == statuses[1] or (etcd_version == (3, 4) and lines.count(b"chunked") == 2)
 
 
 async def test_txns_nest_as_deeply_as_in_etcd(shared_cluster, proxy, http, prefix):
@@ -138,9 +140,10 @@ async def test_txns_nest_as_deeply_as_in_etcd(shared_cluster, proxy, http, prefi
         assert "response_put" in result["responses"][0]
 
 
-async def test_long_list_is_etcds_own_json(shared_cluster, proxy, http, prefix):
+async def test_long_list_is_etcds_own_json(shared_cluster, proxy, http, prefix, etcd_version):
     client, direct = await http(proxy), await http(shared_cluster.members[0])
-    for number in range(5):
+    # The gateway of etcd 3.4.16 refuses a reply of over 4 MiB.
+    for number in range(5 if etcd_version > (3, 4) else 4):
         await client.call("kv/put", put(f"{prefix}{number}", random.Random(number).randbytes(1_000_001)))
     txn = {"success": [{"request_range": under(prefix)}]}
     ours, theirs = [(await each.call("kv/txn", txn))["responses"][0] for each in (client, direct)]

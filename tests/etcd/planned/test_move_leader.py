@@ -30,6 +30,7 @@ async def test_defragmenting_leader_is_named_and_with_the_flag_loses_the_lead_an
         assert await moves([watching], reason="drained") == 1
         await reaches(watching, "leader_is_stalled", 0)
 
+    await watching.stop()  # Its drain would pass the lead on again.
     proxy = await make_proxy(cluster, "--move-leader")
     client, leader = await connect(proxy), await cluster.leader()
     lease, renewals = await client.grant(5), client.keepalive()
@@ -49,13 +50,17 @@ async def test_three_proxies_move_the_lead_off_one_slow_disk_and_not_when_all_ar
     proxies = await asyncio.gather(*(make_proxy(cluster, "--move-leader") for _ in range(3)))
     leader, (one, other) = await cluster.leader(), await cluster.followers()
     term = (await leader.status()).raft_term
+
+    async def writes_have_moved():
+        return (await traffic.goes_on())["create"] != leader.id
+
     async with Traffic(await connect(proxies[0]), prefix, rate=10) as traffic:
         with leader.slow_disk():
             with one.slow_disk(), other.slow_disk():
                 await eventually(lambda: len(traffic.of("create")) > 80, 40)
                 assert ((await leader.status()).raft_term, await moves(proxies)) == (term, 0)
             await eventually(lambda: moves(proxies), VERDICT_SECONDS)
-            assert (await traffic.goes_on())["create"] != leader.id
+            await eventually(writes_have_moved)
     assert (await (await cluster.leader()).status()).raft_term == term + 1
     assert traffic.errors == []
 

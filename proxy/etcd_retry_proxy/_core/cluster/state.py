@@ -32,6 +32,7 @@ class Cluster:
         *,
         pinned: int | None = None,
         memory: Memory | None = None,
+        moves_leader: bool = False,
     ) -> None:
         self.timing = timing
         self.endpoints: dict[str, Endpoint] = {}
@@ -42,7 +43,8 @@ class Cluster:
         self._leadership = Leadership(timing, now)
         self._versions: dict[int, Version] = {}
         self._writable_at = self._usable_at = now
-        self._overdue_at = NEVER
+        self._overdue_at = self._handover_at = NEVER
+        self._moves_leader = moves_leader
         self._drained_until: dict[int, float] = {}
         for url in urls:
             self.add(url, now)
@@ -94,6 +96,10 @@ class Cluster:
 
     def drain(self, member_id: int, until: float) -> None:
         self._drained_until[member_id] = until
+
+    def handing_over(self, now: float) -> None:
+        """This proxy is about to ask the leader to hand over."""
+        self._handover_at = now
 
     # Probes
 
@@ -233,6 +239,12 @@ class Cluster:
             timing=timing,
             now=now,
         )
+        stalled = leadership.stalled(members) if routes[Route.LEADER] else None
+        if stalled and self._moves_leader and stalled.standing.ejected_at is not None:
+            self._handover_at = max(self._handover_at, stalled.standing.ejected_at)  # Any proxy may ask now.
+        if stalled and now - self._handover_at < timing.handover:
+            # A leader that hands over drops what a follower forwards, and says nothing.
+            routes[Route.SURE_LEADER] = None
         serving, first = tuple(m for m in members if m.state in USABLE), routes[Route.FIRST]
         if routes[Route.LEADER] is not None:
             self._writable_at = now
@@ -247,7 +259,7 @@ class Cluster:
             term=leadership.term,
             leader_id=leadership.leader_id,
             leader=leadership.leader,
-            stalled_leader=leadership.stalled(members) if routes[Route.LEADER] else None,
+            stalled_leader=stalled,
             drained=frozenset(id_ for id_, until in self._drained_until.items() if until > now),
             leader_is_slow=leadership.is_slow(now),
             quorum_at=leadership.quorum_at,
