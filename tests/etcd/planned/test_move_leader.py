@@ -31,7 +31,8 @@ async def test_defragmenting_leader_is_named_and_with_the_flag_loses_the_lead_an
         await reaches(watching, "leader_is_stalled", 0)
 
     await watching.stop()  # Its drain would pass the lead on again.
-    proxy = await make_proxy(cluster, "--move-leader")
+    # Only a receipt can answer a write that the leader took just as it began to defragment.
+    proxy = await make_proxy(cluster, "--move-leader", "--exactly-once")
     client, leader = await connect(proxy), await cluster.leader()
     lease, renewals = await client.grant(5), client.keepalive()
     async with Traffic(client, prefix) as traffic, leader.defragmenting():
