@@ -27,6 +27,7 @@ class Page:
         (folder / "etcdctl").symlink_to(conda_program(CONDA_ETCD, "etcdctl"))
         (folder / "etcdutl").symlink_to(toolchain.path("etcdutl"))
         define = f'etcd-retry-proxy() {{ "{sys.executable}" -m etcd_retry_proxy "$@"; }}\n'
+        define += "export -f etcd-retry-proxy\n"
 
         async def follow(heading, proxy, *, check=True, before="", **variables):
             env = {

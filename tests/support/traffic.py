@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from grpc.aio import AioRpcError
 
-from tests.support import compare_mod, eventually, put_op
+from tests.support import compare_mod, eventually, put_op, run
+from tools import toolchain
 
 _KINDS = {"read", "create", "event"}
 _LOOP_PASSES_PER_TURN = 16
@@ -16,6 +17,15 @@ _LOOP_PASSES_PER_TURN = 16
 A busy machine puts the calls behind their schedule. Were they then started in every pass, that socket would
 fill, and results would come only every 200 passes, with a single event among them.
 """
+
+
+async def saturate(proxy, seconds):
+    """Read and write as fast as the machine allows."""
+    flags = [f"-target={proxy.url.removeprefix('http://')}", f"-duration={seconds}s", "-concurrency=64"]
+    await run(toolchain.path("loadgen"), flags[0], "-load=seed")
+    await asyncio.gather(
+        *(run(toolchain.path("loadgen"), *flags, f"-load={load}") for load in ("read", "write"))
+    )
 
 
 class Sample(NamedTuple):

@@ -9,9 +9,7 @@ import time
 
 import pytest
 
-from tests.support import run
-from tests.support.traffic import Traffic
-from tools import toolchain
+from tests.support.traffic import Traffic, saturate
 
 SECONDS = 6
 """Twice as long as it takes to call a member slow."""
@@ -24,11 +22,7 @@ So the trouble goes on while the share is too high. That outweighs a pause, but 
 
 
 async def full_load(proxy, client):
-    flags = [f"-target={proxy.url.removeprefix('http://')}", f"-duration={SECONDS}s", "-concurrency=64"]
-    await run(toolchain.path("loadgen"), flags[0], "-load=seed")
-    await asyncio.gather(
-        *(run(toolchain.path("loadgen"), *flags, f"-load={load}") for load in ("read", "write"))
-    )
+    await saturate(proxy, SECONDS)
 
 
 async def list_all(client):

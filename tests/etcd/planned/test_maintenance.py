@@ -3,12 +3,15 @@
 import asyncio
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from etcd_retry_proxy._lab.ports import HOST, free_port
 from tests.etcd.membership.looking import NO_HEALTH_WAIT, own_command, serving, wait_for_states
 from tests.support import eventually, reaches
 from tests.support.manual import Page
+from tests.support.restarts import SERVE, Activated, SteadyCalls
 from tests.support.traffic import Traffic
 from tests.support.tuned import tuned
 
@@ -72,6 +75,23 @@ async def test_replacing_the_leader(make_cluster, make_proxy, connect, follow, p
         await wait_for_states(proxy, serving(cluster.members) | {old.url: "removed"})
         await traffic.goes_on()
     assert traffic.errors == []
+
+
+async def test_upgrading_the_proxy(shared_cluster, start, follow, prefix):
+    """`systemd-socket-activate` stands in for systemd, and a signal for `systemctl restart`."""
+    tcp, metrics = f"{HOST}:{free_port()}", f"{HOST}:{free_port()}"
+    flags = (f"--endpoints={shared_cluster.endpoints}", f"--listen={tcp}", f"--metrics-listen={metrics}")
+    held = await start(Activated([*SERVE, *flags], [tcp]))
+    proxy = SimpleNamespace(metrics_listen=metrics, endpoints=shared_cluster.endpoints)
+
+    async with SteadyCalls([tcp], prefix) as client:
+        await client.progress()
+        old = held.proxy.pid
+        systemctl = f"systemctl() {{ kill {old}; tail --pid={old} -f /dev/null; }}\n"
+        await follow("Upgrading the proxy", proxy, before=systemctl)
+        assert held.proxy.pid != old
+        await client.progress()
+    assert (client.figures["errors"], client.figures["wrong"]) == (None, None)
 
 
 async def test_drain_lapses_keeps_the_last_member_and_explains_itself(

@@ -3,10 +3,12 @@
 import asyncio
 import sys
 
+import pytest
+
 from etcd_retry_proxy._lab.faults import add_ballast
 from tests.etcd.membership.looking import advice, follow_advice
 from tests.support import VERDICT_SECONDS, eventually, reaches, run
-from tests.support.traffic import Traffic
+from tests.support.traffic import Traffic, saturate
 
 
 async def moves(proxies, **labels):
@@ -63,6 +65,38 @@ async def test_three_proxies_move_the_lead_off_one_slow_disk_and_not_when_all_ar
             await eventually(lambda: moves(proxies), VERDICT_SECONDS)
             await eventually(writes_have_moved)
     assert (await (await cluster.leader()).status()).raft_term == term + 1
+    assert traffic.errors == []
+
+
+@pytest.mark.long
+async def test_three_proxies_move_nothing_without_need_and_once_for_a_disk_that_flaps(
+    make_cluster, make_relay, make_proxy, connect, prefix
+):
+    cluster = await make_cluster(slowable_disks=True, flags=["--election-timeout=4000"])
+    relay, leader = await make_relay(cluster), await cluster.leader()
+    proxies = await asyncio.gather(*(make_proxy(to, "--move-leader") for to in (cluster, cluster, relay)))
+    term = (await leader.status()).raft_term
+
+    async with Traffic(await connect(proxies[0]), prefix, rate=10) as traffic:
+
+        async def seconds_pass(seconds):
+            goal = len(traffic.of("create")) + 10 * seconds
+            await eventually(lambda: len(traffic.of("create")) >= goal, 60)
+
+        await saturate(proxies[1], 6)
+        with proxies[1].process.starved():
+            await seconds_pass(8)
+        relay.blackhole(leader.url)
+        await seconds_pass(6)
+        relay.heal()
+        await seconds_pass(3)
+        assert ((await leader.status()).raft_term, await moves(proxies)) == (term, 0)
+
+        for _ in range(3):
+            with leader.slow_disk():
+                await seconds_pass(7)
+            await seconds_pass(3)
+        assert (await (await cluster.leader()).status()).raft_term == term + 1
     assert traffic.errors == []
 
 
