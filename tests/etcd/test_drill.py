@@ -23,6 +23,7 @@ def drill():
     return (sys.executable, "-m", "etcd_retry_proxy", "drill", "--etcd", toolchain.path("etcd"))
 
 
+@pytest.mark.long
 async def test_drill_compares_both_sides_draws_them_and_leaves_other_clusters_alone(
     drill, make_cluster, tmp_path
 ):

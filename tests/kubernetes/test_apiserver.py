@@ -124,6 +124,7 @@ class TestDefaultMode:
             ("DELETE", ["got 404"]),
         ],
     )
+    @pytest.mark.long
     async def test_the_load_notices_a_write_applied_twice(self, stack, method, signs):
         class Repeating:
             repeats_left = 8
@@ -139,6 +140,7 @@ class TestDefaultMode:
         for sign in signs:
             assert sign in str(load.report)
 
+    @pytest.mark.long
     async def test_leader_moves_cause_no_error_and_helm_works_throughout(self, stack, tmp_path):
         cluster, proxy, api = stack
         write_chart(tmp_path)
@@ -180,6 +182,7 @@ class TestDefaultMode:
                 for struck in faults
             ), f"{error} was not in flight during one of {faults}"
 
+    @pytest.mark.long
     async def test_watches_caches_and_a_node_reboot_do_not_notice_faults(self, stack, tmp_path):
         cluster, proxy, api = stack
         await settled(stack)

@@ -2,10 +2,13 @@
 
 import asyncio
 
+import pytest
+
 from tests.support import eventually
 from tests.support.kubernetes_load import KubernetesLoad
 
 
+@pytest.mark.long
 async def test_learner_listed_first_or_last_causes_no_error(make_cluster, make_proxy, make_apiserver):
     # The check refuses any new member in a cluster's first 5 s.
     cluster = await make_cluster(flags=["--strict-reconfig-check=false"])
@@ -24,6 +27,7 @@ async def test_learner_listed_first_or_last_causes_no_error(make_cluster, make_p
         assert await proxy.metric("endpoint_state", endpoint=learner.url, state="learner") == 1
 
 
+@pytest.mark.long
 async def test_apiserver_started_before_etcd_becomes_ready_and_allocates(
     make_cluster, make_proxy, make_apiserver
 ):

@@ -67,6 +67,7 @@ async def test_stream_that_etcd_refuses_at_once_keeps_etcds_status(client):
         assert (await outcome(client.call("KV/MethodOfTheFuture", b"x")))[0] is grpc.StatusCode.UNIMPLEMENTED
 
 
+@pytest.mark.long
 async def test_large_values_and_a_60_mb_list(make_cluster, make_proxy, connect):
     cluster = await make_cluster(1)
     client, direct = await connect(await make_proxy(cluster)), await connect(cluster.members[0])

@@ -56,6 +56,7 @@ async def test_slow_follower_loses_reads_and_watches_and_gets_only_the_reads_bac
     assert await proxy.metric("stream_resumes_total") == 1
 
 
+@pytest.mark.long
 async def test_slow_leader_is_named_with_the_command_that_moves_it(members, make_proxy, connect, prefix):
     heir, _, leader = members
     proxy = await make_proxy([member.url for member in members])

@@ -64,6 +64,7 @@ async def test_check_fails_when_writes_are_retried_blindly(file, shared_cluster,
     assert [violation for violation in violations if "not linearizable" in violation]
 
 
+@pytest.mark.long
 async def test_histories_are_linearizable_through_an_upgrade_from_3_5_to_3_6(file, make_cluster, make_proxy):
     newer = toolchain.path("etcd-3.6")
     cluster = await make_cluster(version="3.5")
@@ -83,6 +84,7 @@ async def test_histories_are_linearizable_through_an_upgrade_from_3_5_to_3_6(fil
     await assert_linearizable(file, proxies)
 
 
+@pytest.mark.long
 async def test_histories_are_linearizable_with_a_5_s_election_timeout(
     file, make_cluster, make_relay, make_proxy
 ):

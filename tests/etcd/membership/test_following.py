@@ -4,6 +4,8 @@ import asyncio
 import json
 import random
 
+import pytest
+
 from etcd_retry_proxy._calls.service import Proxy
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import parse_endpoint
@@ -13,6 +15,7 @@ from tests.etcd.membership.looking import NO_HEALTH_WAIT, endpoints, serving, wa
 from tests.support import eventually
 
 
+@pytest.mark.long
 async def test_every_member_is_replaced_under_load(make_cluster, make_proxy, connect):
     cluster = await make_cluster(flags=NO_HEALTH_WAIT)
     seed = await cluster.leader()

@@ -40,6 +40,7 @@ def voters(cluster):
     return sorted((member.peer_url, False) for member in cluster.members)
 
 
+@pytest.mark.long
 async def test_four_nodes_join_one_member_at_once(make_cluster, make_proxy, connect):
     cluster = await make_cluster(1)
     proxy = await make_proxy(cluster)

@@ -29,6 +29,7 @@ def test_no_section_goes_untested():
     assert not PAGE.untested_by(__file__)
 
 
+@pytest.mark.long
 async def test_nightly_defragmentation_and_a_rolling_restart(
     make_cluster, make_proxy, connect, follow, prefix, tmp_path
 ):

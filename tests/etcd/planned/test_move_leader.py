@@ -46,6 +46,7 @@ async def test_defragmenting_leader_is_named_and_with_the_flag_loses_the_lead_an
     assert (await moves([proxy]), await moves([proxy], reason="stalled")) == (1, 1)
 
 
+@pytest.mark.long
 async def test_three_proxies_move_the_lead_off_one_slow_disk_and_not_when_all_are_slow(
     make_cluster, make_proxy, connect, prefix
 ):

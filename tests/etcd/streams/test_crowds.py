@@ -3,6 +3,7 @@
 import asyncio
 
 import psutil
+import pytest
 
 from etcd_retry_proxy._members.links import QUORUM_READ
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -12,6 +13,7 @@ from tests.support.watchers import Watchers
 SENT_BYTES = "etcd_network_client_grpc_sent_bytes_total"
 
 
+@pytest.mark.long
 async def test_two_thousand_busy_watches_starve_no_read(rig, start, make_proxy, connect, direct, prefix):
     proxy = await make_proxy(rig.cluster)
     client = await connect(proxy)
@@ -40,6 +42,7 @@ async def test_two_thousand_busy_watches_starve_no_read(rig, start, make_proxy, 
     await eventually(lambda: watchers.fewest > writes / 4)
 
 
+@pytest.mark.long
 async def test_a_hundred_watchers_that_stop_reading_leave_their_backlog_in_etcd(
     rig, start, client, direct, prefix
 ):

@@ -181,6 +181,7 @@ async def test_long_range_does_not_wait_for_a_frozen_member(cluster, make_proxy,
     assert len((await client.get(PREFIX, prefix=True, limit=100)).kvs) == 100
 
 
+@pytest.mark.long
 async def test_in_a_cluster_of_mixed_versions(make_cluster, make_proxy, connect):
     cluster = await make_cluster(version="3.6")
     first, old, third = cluster.members

@@ -56,6 +56,7 @@ async def assert_a_break_after_the_first_message_is_an_error(relay, client, meth
     assert (ended.value.code(), sent.hits) == (grpc.StatusCode.UNAVAILABLE, 1)
 
 
+@pytest.mark.long
 async def test_a_snapshot_is_retried_but_never_spliced(rig, connect, direct, prefix):
     await fill(direct, prefix)
     client = await connect(rig.proxy, options=SMALL_WINDOW)

@@ -24,6 +24,7 @@ async def members(steady_cluster):
     return [*await steady_cluster.followers(), await steady_cluster.leader()]
 
 
+@pytest.mark.long
 async def test_a_watch_leaves_a_starved_member_and_does_not_flap_with_it(
     members, make_proxy, connect, prefix
 ):

@@ -176,6 +176,7 @@ async def test_the_mtls_patches_work_with_external_etcd(node, etcd, start):
     assert await pod.metric("receipt_slots") > 0
 
 
+@pytest.mark.long
 async def test_a_pair_serves_while_each_proxy_is_stopped_or_killed_in_turn(node, etcd, start):
     node.cluster["apiServer"] = extra_args(etcd_prefix="/registry-pair")
     patched = node.install("--replicas=2", "--exactly-once")
