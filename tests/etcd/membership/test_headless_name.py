@@ -74,7 +74,8 @@ async def test_each_address_is_a_member_that_is_verified_against_the_name_and_fo
 
     proxy = await make_proxy(url, *flags, "--exactly-once", listen="unix", program=hosts.program)
     await wait_for_states(proxy, {pod.endpoint: "serving" for pod in pods})
-    async with Traffic(await connect(proxy), prefix) as traffic:
+    # On a busy machine the grpcio transport falls behind the usual rate, and then never catches up.
+    async with Traffic(await connect(proxy), prefix, rate=4) as traffic:
 
         async def writes_go_to(member):
             async def they_do():
