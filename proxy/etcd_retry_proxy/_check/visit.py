@@ -17,7 +17,6 @@ from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _AUTH_IS_OFF: Final = "etcdserver: authentication is not enabled"
-_NO_RIGHTS: Final = (outcomes.PERMISSION_DENIED, *outcomes.TOKEN_ERRORS)
 _NOT_ETCD: Final = "it speaks gRPC, but not etcd's API; give the URL of etcd's --listen-client-urls"
 _SAMPLE_KEYS: Final = 16
 
@@ -138,7 +137,7 @@ class Visitor:
         try:
             return await self._ask(method, request, metadata)
         except RpcError as error:
-            if error.failure.message in _NO_RIGHTS:
+            if error.failure.message in outcomes.RIGHTS_ERRORS:
                 return None
             raise
 

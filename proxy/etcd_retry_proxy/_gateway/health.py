@@ -21,7 +21,6 @@ _CHECK_SECONDS: Final = 2.0
 # The alarms are extra, and a probe with the kubelet's default timeout of 1 s must not fail for want of them.
 _ALARM_SECONDS: Final = 0.5
 _ALARM: Final = re.compile(r"alarm:\s*(\w+)")
-_REFUSED_AS_A_USER: Final = outcomes.TOKEN_ERRORS | {outcomes.PERMISSION_DENIED}
 _ANY_KEY: Final = api.RangeRequest(key=b"health", serializable=True, count_only=True).SerializeToString()
 
 Query = dict[str, list[str]]
@@ -52,7 +51,7 @@ class _Checks:
             await self._call(methods.RANGE, _ANY_KEY, _CHECK_SECONDS)
         except RpcError as error:
             # A member that refuses us as a user is there to serve those who log in.
-            return None if error.failure.message in _REFUSED_AS_A_USER else error.failure.message
+            return None if error.failure.message in outcomes.RIGHTS_ERRORS else error.failure.message
         return None
 
     async def data_corruption(self) -> str | None:
@@ -95,7 +94,7 @@ async def _version(checks: _Checks, query: Query) -> Answer:
         status = await checks.versions()
     except RpcError as error:
         cause = error.failure.message
-        advice = "; give the proxy --user or --cert" if cause in _REFUSED_AS_A_USER else ""
+        advice = "; give the proxy --user or --cert" if cause in outcomes.RIGHTS_ERRORS else ""
         return text(503, f"etcd-retry-proxy: no member has told its version: {cause}{advice}")
     release_line = cluster_line = parse_version(status.version)[:2]
     if status.downgradeInfo.enabled:

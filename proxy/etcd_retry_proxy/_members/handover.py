@@ -53,7 +53,7 @@ class LeaderMover:
             )
         except RpcError as error:
             message = error.failure.message
-            if message == outcomes.PERMISSION_DENIED or message in outcomes.TOKEN_ERRORS:
+            if message in outcomes.RIGHTS_ERRORS:
                 self.refusal = f"{message}; it needs a --user or --cert with the root role"
                 members.emit(Problem("cannot move the lead", self.refusal))
             elif message != outcomes.NOT_LEADER:  # Another proxy was quicker.

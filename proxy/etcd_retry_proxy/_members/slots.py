@@ -150,7 +150,7 @@ class SlotKeeper:
             return 0
         if outcomes.verdict_of(failure).retryable:
             return 0 if failure is outcomes.OUTCOME_UNKNOWN else _AFTER_ERROR_SECONDS
-        denied = failure.message == outcomes.PERMISSION_DENIED or failure.message in outcomes.TOKEN_ERRORS
+        denied = failure.message in outcomes.RIGHTS_ERRORS
         full = failure.message == outcomes.NO_SPACE
         self._slots.obstacle = Skip.PERMISSION_DENIED if denied else Skip.NO_SPACE if full else Skip.NO_SLOT
         self._members.emit(

@@ -18,7 +18,6 @@ _TIMEOUT_SECONDS: Final = 2.0
 _AFTER_REFUSAL_SECONDS: Final = 5.0
 # Serializable, so that a renewal needs no leader. It is the key that kube-apiserver's own health check reads.
 _READ: Final = pb.RangeRequest(key=b"/registry/health", serializable=True, count_only=True)
-_NO_RIGHTS: Final = (outcomes.PERMISSION_DENIED, *outcomes.TOKEN_ERRORS)
 
 
 class _Reached(IntEnum):
@@ -74,7 +73,7 @@ class CertificateTrial:
             await ask(link, methods.RANGE.path, _READ.SerializeToString(), (), _TIMEOUT_SECONDS)
         except RpcError as error:
             failure = error.failure
-            if failure.message in _NO_RIGHTS:
+            if failure.message in outcomes.RIGHTS_ERRORS:
                 return _Result(_Reached.ETCD, "etcd's auth denies its common name the right to read")
             return _Result(
                 _Reached.ETCD if failure.origin is Origin.ETCD else _Reached.NOTHING, failure.message

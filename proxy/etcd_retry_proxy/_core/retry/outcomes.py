@@ -50,6 +50,7 @@ TOKEN_ERRORS: Final = frozenset(
         "etcdserver: user name is empty",
     )
 )
+RIGHTS_ERRORS: Final = TOKEN_ERRORS | {PERMISSION_DENIED}
 TOO_MANY_LEARNERS: Final = "etcdserver: too many learner members in cluster"
 JOIN_REFUSALS: Final = {
     TOO_MANY_LEARNERS: "too_many_learners",

@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.retry.outcomes import Verdict, verdict_of
+from etcd_retry_proxy._core.retry.outcomes import RIGHTS_ERRORS, Verdict, verdict_of
 from etcd_retry_proxy._core.rpc import Failure, Reply
 from etcd_retry_proxy._core.streams.lifecycle import WRONG_CLUSTER, Shared
-from etcd_retry_proxy._core.streams.search import RIGHTS_ERRORS
 from etcd_retry_proxy._core.streams.steps import Read, Report
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 

@@ -12,9 +12,8 @@ from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.rpc import Failure
 
-RIGHTS_ERRORS: Final = frozenset((*outcomes.TOKEN_ERRORS, outcomes.PERMISSION_DENIED))
 # Any other refusal of a quorum read comes from the replicated state, so no member would differ.
-_TOKEN_IS_KNOWN: Final = RIGHTS_ERRORS - {outcomes.INVALID_TOKEN}
+_TOKEN_IS_KNOWN: Final = outcomes.RIGHTS_ERRORS - {outcomes.INVALID_TOKEN}
 
 
 class Search:

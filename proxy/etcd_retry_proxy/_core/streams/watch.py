@@ -17,10 +17,10 @@ from typing import Final
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.order import StartLimit
+from etcd_retry_proxy._core.retry.outcomes import RIGHTS_ERRORS
 from etcd_retry_proxy._core.streams.base import QuorumIsBack, ResumeRefused, StaleMember, StreamState
 from etcd_retry_proxy._core.streams.catch_up import by_revision
 from etcd_retry_proxy._core.streams.progress import Progress
-from etcd_retry_proxy._core.streams.search import RIGHTS_ERRORS
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _NO_WATCH: Final = -1
