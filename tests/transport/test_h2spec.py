@@ -9,7 +9,7 @@ from tests.support import run
 from tests.transport.rig import Server
 from tools import toolchain
 
-# docs/transport.md gives the reason.
+# jh2 accepts such a string. The proxy encodes each header afresh, so those bytes never reach etcd.
 EXCEPTIONS = {("hpack/5.2", "Sends a Huffman-encoded string literal representation padded by zero")}
 
 

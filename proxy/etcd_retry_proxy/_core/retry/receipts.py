@@ -5,6 +5,19 @@ put of "done" to it. A *settle* makes the same compare and puts "fenced". `settl
 
 The compare is on the value, never on a revision. Each member evaluates it by itself, and one whose revisions
 are off by one would skip every write that the others apply.
+
+    copy:    if    the client's compares,    and value(slot) == V
+             then  the client's success ops, and put slot = "done <id>"
+             else  the client's failure ops, and get slot
+    settle:  if value(slot) == V  then put slot = "fenced <id>"  else get slot
+
+A copy is flat, because older etcd releases skip rights and quota checks in a nested Txn.
+
+A receipt is true, because it has a random id and is written in the write's own revision, R. A Txn's changes
+share that revision, so R-1 and R are what it saw before and after them, and the reply is rebuilt from reads
+at those two. No revision keeps the state between two writes. The reads require the slot to hold this receipt
+at R, so they cannot come from another history. Only the header's member ID and term may differ from the lost
+reply.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,8 @@
-"""The shapes of a Txn that decide where it goes and whether it may be sent twice."""
+"""The shapes of a Txn that decide where it goes and whether it may be sent twice.
+
+A key's past revisions cannot settle a guarded Txn that is in doubt: another client may have written the same
+bytes.
+"""
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 

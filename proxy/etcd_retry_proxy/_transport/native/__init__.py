@@ -1,4 +1,12 @@
-"""The ports on our own HTTP/2. `docs/transport.md` describes the design and lists the limits.
+"""The ports on our own HTTP/2. `limits` has every bound.
+
+A general gRPC library costs more for each call than all of the proxy's decisions, holds every message whole,
+and hides whether a request has left and whether bytes still arrive. The event loop is uvloop's, TLS is
+Python's `ssl`, and jh2 decodes headers.
+
+gRPC clients resend silently on GOAWAY and REFUSED_STREAM, so neither is given for a write that was taken.
+A write's reply is always gathered whole, and a reply counts only as one whole message with the status OK:
+an empty one would read as a failed Txn.
 
 From the bottom up, with no socket below `wire`:
 

@@ -1,4 +1,4 @@
-"""Every bound of the native transport. `docs/transport.md` gives the reason for each.
+"""Every bound of the native transport. `docs/transport.md` lists those that a client can meet.
 
 None is `Final`, or the compiler would copy it into its users, where no test could lower it.
 """

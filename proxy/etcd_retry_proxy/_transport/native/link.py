@@ -1,4 +1,8 @@
-"""A link to a member: one connection as a rule, and more when that one can take no further stream."""
+"""A link to a member: one connection as a rule, and more when that one can take no further stream.
+
+Load balancers end healthy connections with a routine GOAWAY. The link then dials again while new calls wait,
+and open ones finish on the old connection. Unless the same member answers in time, the link is lost.
+"""
 
 import asyncio
 import math
