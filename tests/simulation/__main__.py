@@ -24,7 +24,31 @@ from tests.simulation.story import Story, StoryError
 @click.option("--first", type=int, default=0, show_default=True, help="The first of them.")
 @click.option("--jobs", type=click.IntRange(1), help="How many processes run them.  [default: one a core]")
 def main(file, seed, shorten, kind, count, first, jobs):
-    """Run the proxy against a simulated etcd, or replay the story in FILE. Exits with 1 on any violation."""
+    """Run the proxy against a simulated etcd, or replay the story in FILE. Exits with 1 on any violation.
+
+    A story begins with a line such as `seed 1`, and has one step a line; `scenarios` has examples. A schedule
+    is a story that `schedule.py` makes up. Steps run in order, and a fault that has a length goes on beside
+    the later steps. Members are `m1`, `m2` and so on, or `leader` and `follower`, and times are in seconds.
+    A client's step takes `as=alice` or `as=nobody`, and `via=2` for the second proxy.
+
+    \b
+    Set-up     cluster 3 [auth] [election=2]
+               proxy [endpoints=m1,m2] [discover] [state] [exactly-once] [login] [pinned]
+    Time       wait 1, traffic 6
+    Clients    put, read [serializable], watch [from-now], load 0.4 watcher renewer callers=3 joiners=1
+    Others     put-directly m1 30, put-elsewhere, compact
+    Auth       log-in, enable-auth, disable-auth, change-password, grant, revoke, expire-tokens m1
+    Members    kill|restart|freeze|partition|lag|overload m1 0.3, outage 1, handover, lead m1
+    Messages   lost-request|lost-reply|late-delivery 1, distance m1 0.04, slow-name m1 1
+    Sickness   starvation|slow-disk|narrow-path m1 5, dead-connection 5
+    Receipts   compaction, lease-expiry, no-space
+    Histories  stop|start m2 m3, snapshot, restore m1, restore same-id, wipe m1, force-new-cluster m1,
+               join m2, diverge m1 +5, stale-read m1
+    The proxy  pause-proxy 2, starve-proxy 6, restart-proxy
+
+    To add a step, write a coroutine function under `@step` in a module that `play.py` imports. In the model,
+    a diverged member does not evaluate a Txn by itself, and a slow name only delays the connection.
+    """
     if file is None and seed is None:
         if shorten:
             raise click.UsageError("--shrink needs FILE or --seed")

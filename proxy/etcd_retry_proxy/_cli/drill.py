@@ -89,7 +89,25 @@ def command(
     cluster.
 
     With COMMAND, run that in place of the load, and exit with its code. It finds the members in
-    $ETCD_ENDPOINTS and $ETCDCTL_ENDPOINTS, and the proxy in $ETCD_PROXY_ENDPOINT.
+    $ETCD_ENDPOINTS and $ETCDCTL_ENDPOINTS, and the proxy in $ETCD_PROXY_ENDPOINT. With `learner` or `all`,
+    the last member answers only during that fault.
+
+    \b
+    The faults:
+      move             The leader hands over
+      kill             The leader gets SIGKILL, and starts again after the election
+      freeze           The leader gets SIGSTOP for 5 s
+      restart          The leader gets SIGTERM, and starts again
+      partition        The leader is cut off from its peers for 5 s
+      learner          A learner is among the endpoints
+      starve           For 6 s, a follower runs for 30 ms and stops for 400 ms, in turn
+      slow-disk        For 6 s, a follower's fsync takes 300 ms (needs Linux 5.5)
+      slow-leader      The same happens to the leader
+      dead-connection  The busiest connection of each side goes silent for 6 s
+      mtu              For 6 s, the path to the leader drops anything over 1 KB
+      distance         For 6 s, the members are 40, 20 and 1 ms away
+      defrag           The leader defragments for 5 s
+      all              Each in turn, at least once, which takes about two minutes
     """
     if program and (as_json or report):
         raise click.UsageError("--json and --report describe the built-in load, which COMMAND replaces")

@@ -41,13 +41,22 @@ _MAX_DEPTH: Final = 32
 )
 @click.option("--interval", type=DURATION, default="2s", show_default=True, help="How long each sample is.")
 @click.option("--once", is_flag=True, help="Print one sample, and exit.")
-@click.option("--json", "in_json", is_flag=True, help="Print each sample as a line of JSON.")
+@click.option(
+    "--json", "in_json", is_flag=True, help="Print each sample as a line of JSON, with its own counts."
+)
 def command(
     address: Address, depth: int | None, prefix: str, sort: str, interval: float, once: bool, in_json: bool
 ) -> None:
     """Show a running proxy's traffic by key prefix, method and client.
 
     The proxy counts only while this runs. Run it on the proxy's host, as the proxy's user or as root.
+
+    CALLS includes refused calls and each request on a stream, and NOW/s is the last sample's rate. AVG and
+    MAX are the times of unary calls, with any wait for a lock. EVENTS counts watch events under their own
+    keys. ERR leaves out calls shed as overload, which are in the metric shed_total.
+
+    A call counts under its first key. Past 1,024 rows, the lightest are summed up as (other), and start from
+    zero if they come back. A client is named by its certificate, or else by its process, user or address.
     """
     under = os.fsencode(prefix.strip())
     if len(under) > MAX_KEY_BYTES:

@@ -98,7 +98,8 @@ class CallCounts(Collector):
             PREFIX + "call_duration_seconds", "Time to answer a unary call.", labels=["method"]
         )
         overhead = HistogramMetricFamily(
-            PREFIX + "overhead_seconds", "Time of an untroubled unary call that was not spent upstream."
+            PREFIX + "overhead_seconds",
+            "What the handler adds to an untroubled unary call, without the extra hop and the transport.",
         )
         # This runs on another thread. Copying a dictionary is atomic, and iterating over one is not.
         for name, method in self._methods.copy().items():

@@ -52,7 +52,7 @@ def _gauge(name: str, text: str, labels: str, series: _Series) -> Metric:
 def _certificates(certificates: dict[str, Certificate]) -> Iterator[Metric]:
     yield _gauge(
         "certificate_expiry_timestamp_seconds",
-        "When the certificate in use expires.",
+        "When the certificate in use expires; for a CA bundle, the last in it. The role is its flag.",
         "role",
         (((role,), c.expires_at) for role, c in certificates.items()),
     )
@@ -71,7 +71,11 @@ def _proxy(levels: Levels, summary: ClusterSummary, tasks: int) -> Iterator[Metr
         ("usable_members", "Distinct members that are serving, slow ones included.", len(usable)),
         ("leader_is_slow", "1 while the leader slows every write.", summary.leader_is_slow),
         ("quorum_lost", "1 while the members that answer have no quorum.", summary.quorum is Quorum.LOST),
-        ("quorum_at_risk", "1 while one more failure would lose it.", summary.quorum is Quorum.AT_RISK),
+        (
+            "quorum_at_risk",
+            "1 while one more failure would lose the quorum.",
+            summary.quorum is Quorum.AT_RISK,
+        ),
         (
             "leader_is_stalled",
             "1 while the leader keeps the lead and renews no lease.",
@@ -90,7 +94,12 @@ def _proxy(levels: Levels, summary: ClusterSummary, tasks: int) -> Iterator[Metr
     ):
         yield GaugeMetricFamily(PREFIX + name, text, value=value)
     voters = summary.voters
-    yield _gauge("voters", "Voters in etcd's member list.", "", [((), voters.total if voters else None)])
+    yield _gauge(
+        "voters",
+        "Voters in etcd's member list, if the proxy may read it.",
+        "",
+        [((), voters.total if voters else None)],
+    )
     yield _gauge(
         "voters_up", "Voters that are not known to be missing.", "", [((), voters.up if voters else None)]
     )
@@ -140,15 +149,23 @@ def _endpoints(endpoints: tuple[EndpointSummary, ...]) -> Iterator[Metric]:
 
 def _members(members: tuple[MemberLevels, ...]) -> Iterator[Metric]:
     for name, text, values in (
-        ("state_seconds", "How long it has been in its state.", [m.state_seconds for m in members]),
+        ("state_seconds", "How long the endpoint has been in its state.", [m.state_seconds for m in members]),
         (
             "raft_lag_entries",
-            "Entries that it has applied fewer than the leader.",
+            "How many raft entries the member is behind the leader.",
             [m.raft_lag for m in members],
         ),
-        ("database_bytes", "The size of its database.", [m.database_bytes for m in members]),
-        ("quota_bytes", "The size at which it refuses writes.", [m.quota_bytes for m in members]),
-        ("quota_used_ratio", "The share of its quota that is used.", [quota_used_ratio(m) for m in members]),
+        ("database_bytes", "The size of the member's database.", [m.database_bytes for m in members]),
+        (
+            "quota_bytes",
+            "The size at which the member refuses writes, from etcd 3.6 on.",
+            [m.quota_bytes for m in members],
+        ),
+        (
+            "quota_used_ratio",
+            "The share of the member's quota that is used.",
+            [quota_used_ratio(m) for m in members],
+        ),
     ):
         yield _gauge(
             f"endpoint_{name}", text, "endpoint", zip([(m.endpoint,) for m in members], values, strict=True)

@@ -34,16 +34,29 @@ class Metrics:
         self._absorbed = counter(
             "absorbed", "Calls that succeeded after a retry or a hold.", "method", "reason"
         )
-        self._errors = counter("errors", "Errors that reached a client.", "method", "reason", "origin")
+        self._errors = counter(
+            "errors",
+            "Errors that reached a client. The origin is etcd or proxy.",
+            "method",
+            "reason",
+            "origin",
+        )
         self._hold = histogram(
             "hold_seconds", "Time that a held call waited with no attempt open.", CALL_BUCKETS
         )
-        self._shed = counter("shed", "Calls refused because too many were waiting.", "reason")
+        self._shed = counter(
+            "shed", "Calls refused for overload, or at the limit held_calls or held_bytes.", "reason"
+        )
         self._exhausted = counter("retry_budget_exhausted", "Retries given up for want of budget.")
         self._unknown = counter(
-            "unknown_writes", "Writes whose outcome was in doubt.", "method", "resolution"
+            "unknown_writes",
+            "Writes that were in doubt, and ended applied, not_applied or unresolved.",
+            "method",
+            "resolution",
         )
-        self._fallbacks = counter("receipt_fallbacks", "Writes sent without a receipt.", "reason")
+        self._fallbacks = counter(
+            "receipt_fallbacks", "Writes sent without a receipt, despite --exactly-once.", "reason"
+        )
         self._resumes = counter(
             "stream_resumes", "Streams continued on a new upstream stream.", "method", "reason"
         )
@@ -51,7 +64,9 @@ class Metrics:
         self._moves = counter("leader_moves", "Times that this proxy had the leader hand over.", "reason")
         self._restores = counter("restores", "Times that etcd's history was replaced.")
         self.loop_lag = histogram(
-            "event_loop_lag_seconds", "How late the event loop ran a timer.", CALL_BUCKETS
+            "event_loop_lag_seconds",
+            "How late the event loop ran a timer. Every call waits as long.",
+            CALL_BUCKETS,
         )
         self._rejected = counter("certificate_reload_failures", "Changed files that were not usable.", "role")
         self._leader_id = ""

@@ -130,8 +130,11 @@ async def test_prometheus_answers_every_dashboard_query_and_the_manual_lists_eve
 
 
 def check_manual(page):
-    rows = re.findall(r"^\| `(\w+)` \| (counter|gauge|histogram) \|(.*?)\|", MANUAL.read_text(), re.MULTILINE)
-    listed = {PREFIX + name: (kind, set(re.findall(r"\w+", labels))) for name, kind, labels in rows}
+    listed = {
+        PREFIX + name: (kind, set(re.findall(r"\w+", labels)))
+        for kind, names in re.findall(r"\| (counter|gauge|histogram) \|(.*)", MANUAL.read_text())
+        for name, labels in re.findall(r"`(\w+)(.*?)`", names)
+    }
     exported = {}
     for family in text_string_to_metric_families(page):
         name = f"{family.name}_total" if family.type == "counter" else family.name
@@ -144,22 +147,21 @@ def check_manual(page):
         assert set(re.findall(rf"{PREFIX}\w+", expression)) <= exported.keys()
 
 
-async def test_the_alerts_pass_their_unit_tests_and_each_is_in_the_manual():
+async def test_the_alerts_pass_their_unit_tests():
     cases = Path(__file__).with_name("alerts_test.yaml")
     await run(toolchain.path("promtool"), "test", "rules", cases)
 
     tests = (test for case in yaml.safe_load(cases.read_text())["tests"] for test in case["alert_rule_test"])
     assert {test["alertname"] for test in tests if test["exp_alerts"]} == alerts().keys()
-    assert set(re.findall(r"^\| `(RetryProxy\w+)`", MANUAL.read_text(), re.MULTILINE)) == alerts().keys()
 
 
-def test_each_alert_links_to_a_section_of_the_runbook_as_the_manual_does():
-    headings = re.findall(r"^## (.+)", (REPOSITORY / "docs/runbook.md").read_text(), re.MULTILINE)
-    sections = {f"docs/runbook.md#{heading.lower().replace(' ', '-')}" for heading in headings}
-    links = dict(re.findall(r"^\| `(RetryProxy\w+)`.*\]\((.+)\) \|$", MANUAL.read_text(), re.MULTILINE))
-    for rule in load("alerts.yaml")["groups"][0]["rules"]:
-        assert rule["annotations"]["runbook_url"] == f"docs/{links[rule['alert']]}"
-        assert rule["annotations"]["runbook_url"] in sections
+def test_each_alert_links_to_the_section_of_the_runbook_that_names_it():
+    named = {}
+    for section in (REPOSITORY / "docs/runbook.md").read_text().split("\n## ")[1:]:
+        anchor = section.partition("\n")[0].lower().replace(" ", "-")
+        named |= dict.fromkeys(re.findall(r"`(RetryProxy\w+)`", section), f"docs/runbook.md#{anchor}")
+    rules = load("alerts.yaml")["groups"][0]["rules"]
+    assert {rule["alert"]: rule["annotations"]["runbook_url"] for rule in rules} == named
 
 
 async def test_the_scrape_config_is_valid_and_stays_out_of_etcds_own_alerts():
