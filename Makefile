@@ -14,7 +14,7 @@ COMPILED := PYTHONPATH='$(CURDIR)/build/compiled'
 # A worker takes one file at a time, so a module's servers start once, and no worker is left with a long queue.
 PYTEST_COMPILED := $(COMPILED) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -m 'not interpreted'
 BENCHMARKS ?= throughput call_cost top_cost footprint bounds overload cold_start watch_streams watch_recovery reaction \
-	apiserver_faults restarts planned_work streamed_list
+	apiserver_mix apiserver_faults restarts planned_work streamed_list
 
 .PHONY: check test test-long bench soak fuzz test-matrix test-kubernetes test-balancers test-node test-dist dist lint tools demo protos
 

@@ -33,8 +33,8 @@ class Apiserver:
         self.url = f"https://{HOST}:{port}"
         self.kubeconfig = self.folder / "kubeconfig"
         self._ready = ready
-        self._headers = {"Authorization": f"Bearer {token}"}
-        self._identity = identity = Authority(self.folder).issue("kube-apiserver")
+        identity = Authority(self.folder).issue("kube-apiserver")
+        self.token, self.ca = token, identity.ca
         (self.folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
         config = {
             "apiVersion": "v1",
@@ -76,9 +76,12 @@ class Apiserver:
         ]
 
     async def __aenter__(self):
-        context = ssl.create_default_context(cafile=self._identity.ca)
+        context, headers = (
+            ssl.create_default_context(cafile=self.ca),
+            {"Authorization": f"Bearer {self.token}"},
+        )
         self._session = aiohttp.ClientSession(
-            self.url, headers=self._headers, connector=aiohttp.TCPConnector(ssl=context)
+            self.url, headers=headers, connector=aiohttp.TCPConnector(ssl=context)
         )
         self.process = Process(self._command, self.folder / "apiserver.log")
         try:
