@@ -48,8 +48,8 @@ class Upstream(Protocol):
         """Exempt the call from `Link.abandon`: it is a write whose outcome only its answer can tell."""
 
 
-Cutter = Callable[[bytes], Cut]
-"""Given the start of a message that is still arriving."""
+Cutter = Callable[[bytes, int], Cut]
+"""Given the start of a message that is still arriving, and how many of its bytes are missing."""
 
 
 class UpstreamStream(Upstream, Flow, Protocol):
@@ -147,6 +147,11 @@ Vet = Callable[[Link], Awaitable[bool]]
 
 
 class ClientStream(Flow, Protocol):
+    """If the transport cuts messages, it may be sent an `Unfinished` one, to which each `send` then adds.
+
+    An end before that message is whole breaks the stream.
+    """
+
     def end(self, failure: Failure | None) -> None:
         """Send the status, after all that is queued. None means OK."""
 

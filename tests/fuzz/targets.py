@@ -195,7 +195,7 @@ def messages(data):
     """A client's request may be any bytes. A member's reply that is not protobuf fails its call."""
     with contextlib.suppress(DecodeError):
         header_of(data)
-    piece, rest, _ = cut_response(data)
+    piece, rest, _ = cut_response(data, 1)
     assert rest == data if piece is None else len(rest) < len(data)
     for method in receipts.COVERED:
         method.plan_for(data)

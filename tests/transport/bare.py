@@ -35,7 +35,7 @@ class Party:
         self._events.append((self.number, *event))
 
     def on_message(self, message):
-        assert type(message) is bytes
+        assert isinstance(message, bytes)
         self.note("message", message)
 
     def on_half_close(self):

@@ -1,12 +1,14 @@
-"""A watch's message that memory has no room for is cut between revisions, while it arrives."""
+"""A watch's message that memory has no room for is cut while it arrives, and a client can still resume."""
 
 import random
 from itertools import pairwise
 
 import pytest
 
-from etcd_retry_proxy._core import account
+from etcd_retry_proxy._core.cluster.history import Epoch
+from etcd_retry_proxy._core.rpc import Unfinished
 from etcd_retry_proxy._core.streams.cutting import cut_response
+from etcd_retry_proxy._core.streams.watch import WatchState
 from etcd_retry_proxy._transport.native import limits
 from etcd_retry_proxy._transport.native.messages import Grants
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -124,12 +126,126 @@ def test_message_that_breaks_off_gives_no_part_of_a_revision(no_room, lose):
     assert member.watch.heard[-1][1] is not None
 
 
-def test_long_revision_waits_its_turn_like_any_long_message(no_room):
-    member, sent = Member(), response([[10], [10_000] * 1_000, [10]])
-    member.send(sent, lose=5_000_000)
-    assert member.watch.flow.held_bytes > 4_000_000
-    assert account.replies.bytes >= member.watch.flow.held_bytes
-    member.close()
+LONG = [10_000] * 700
+
+
+class Watch(WatchState):
+    """Its client calls it 5, and has had all up to `delivered`. Its member calls it 0."""
+
+    def __init__(self, delivered=0, **options):
+        super().__init__(Epoch())
+        self.attach((3, 6, 0))
+        create = {"key": b"k", "watch_id": 5, "start_revision": delivered + 1, **options}
+        self.from_client(pb.WatchRequest(create=create).SerializeToString(), 0)
+        self.caught_up()
+        self.take_response(created := pb.WatchResponse(created=True).SerializeToString())
+        if delivered:
+            self.detach()
+            self.attach((3, 6, 0))
+            self.take_response(created)
+        self.to_client.clear()
+
+    def hear(self, *sent, rng=None, lose=0):
+        member = Member(rng)
+        for each in sent:
+            each.watch_id = 0
+        member.send(*sent, lose=lose)
+        for _, piece in member.watch.heard:
+            self.take_response(piece)
+        member.close()
+        return member.most_held
+
+    def messages(self):
+        """As the client's gRPC puts them together."""
+        parts = iter(self.to_client)
+        for message in parts:
+            whole = bytearray(message)
+            size = len(message) + getattr(message, "missing", 0)
+            while len(whole) < size:
+                whole += next(parts)
+            assert len(whole) == size
+            yield pb.WatchResponse.FromString(bytes(whole))
+
+
+def in_fragments(sent, size=100):
+    starts = range(0, len(sent.events), size)
+    return [
+        pb.WatchResponse(header=sent.header, events=sent.events[at : at + size], fragment=at != starts[-1])
+        for at in starts
+    ]
+
+
+def test_latest_revision_is_never_held_whole_and_reaches_the_client_as_etcd_sent_it(no_room):
+    watch, sent = Watch(), response([LONG])
+    sent.header.revision = 1
+    assert max(watch.hear(sent), *map(len, watch.to_client)) < 550_000
+    sent.watch_id = 5
+    assert list(watch.messages()) == [sent]
+
+
+@pytest.mark.parametrize("fragment", [False, True])
+@pytest.mark.parametrize("delivered", range(6))
+def test_long_revisions_come_once_and_whole_wherever_the_watch_resumes(no_room, delivered, fragment):
+    watch, sent = Watch(delivered, fragment=fragment), response([[10], LONG, [10] * 2, LONG * 2, [10], [10]])
+    most_held = watch.hear(*(in_fragments(sent) if fragment else [sent]), rng=random.Random(delivered))
+    assert max(most_held, *map(len, watch.to_client)) < 4_600_000
+    messages = list(watch.messages())
+    assert events_of(messages) == [event for event in sent.events if event.kv.mod_revision > delivered]
+    assert {each.watch_id for each in messages} == {5}
+    assert not messages[-1].fragment
+    assert not watch.is_inside_revision
+    for before, after in pairwise(messages):
+        assert before.fragment == (before.events[-1].kv.mod_revision == after.events[0].kv.mod_revision)
+        assert before.header.revision == before.events[-1].kv.mod_revision
+    watch.detach()
+    watch.attach((3, 6, 0))
+    assert pb.WatchRequest.FromString(watch.to_member[0]).create.start_revision == 6
+
+
+def test_revision_that_a_client_would_take_is_not_joined_to_others(no_room):
+    watch = Watch(1)
+    watch.hear(response([[10], *[[10_000] * 400] * 3]))
+    assert [len(each.events) for each in watch.messages()] == [400] * 3
+
+
+def test_last_fragment_that_is_cut_goes_on_as_fragments(no_room):
+    watch, sent = Watch(fragment=True), response([LONG])
+    sent.header.revision = 1
+    watch.hear(*in_fragments(sent))
+    assert not any(isinstance(each, Unfinished) for each in watch.to_client)
+    messages = list(watch.messages())
+    assert events_of(messages) == list(sent.events)
+    assert [each.fragment for each in messages] == [True] * (len(messages) - 1) + [False]
+
+
+def test_fragments_of_a_long_revision_go_on_before_its_end():
+    watch = Watch(fragment=True)
+    watch.hear(*in_fragments(response([LONG * 2]))[:-1])
+    assert len(events_of(watch.messages())) == 1_200
+    assert watch.is_inside_revision
+
+
+@pytest.mark.parametrize("fragment", [False, True])
+def test_reply_that_the_proxy_words_waits_for_the_end_of_the_revision(fragment):
+    watch, sent = Watch(fragment=fragment), response([LONG])
+    sent.watch_id = 0
+    watch.from_client(pb.WatchRequest(create={"key": b"k"}).SerializeToString(), 0)
+    watch.caught_up()
+    refusal = pb.WatchResponse(created=True, canceled=True, cancel_reason="etcdserver: invalid auth token")
+    watch.take_response(refusal.SerializeToString())
+    raw = sent.SerializeToString()
+    piece, rest, _ = cut_response(raw[:5_000_000], len(raw) - 5_000_000)
+    *pieces, last = (
+        [each.SerializeToString() for each in in_fragments(sent)]
+        if fragment
+        else [piece, rest + raw[5_000_000:]]
+    )
+    for each in pieces:
+        watch.take_response(each)
+    watch.pass_refusal()
+    watch.take_response(last)
+    *messages, refused = watch.messages()
+    assert (events_of(messages), refused) == (list(sent.events), refusal)
 
 
 @pytest.mark.parametrize(
@@ -164,14 +280,14 @@ def test_long_event_waits_its_turn_too_and_what_is_held_is_counted(no_room):
 @pytest.mark.parametrize("ending", [b"\x10\x04", b"\x60\x01", b"\x5a\x02\x08\x01\x5a\x00", b"\x5b\x00"])
 def test_start_that_is_not_as_etcd_writes_it_stays_whole(ending):
     start = response([[100]] * 10).SerializeToString() + ending
-    assert cut_response(start) == (None, start, None)
+    assert cut_response(start, 1) == (None, start, None)
 
 
 def test_cut_at_any_byte_loses_nothing():
     sent = response([[3], [0, 200], [5], [1, 1, 1]])
     raw = sent.SerializeToString()
     for size in range(len(raw)):
-        piece, rest, wanted = cut_response(raw[:size])
+        piece, rest, wanted = cut_response(raw[:size], len(raw) - size)
         pieces = [pb.WatchResponse.FromString(each) for each in (piece, rest + raw[size:]) if each]
         assert events_of(pieces) == list(sent.events)
         assert size + (wanted or 0) <= len(raw)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from typing import Self
 
 Metadata = tuple[tuple[str, str | bytes], ...]
 
@@ -38,6 +39,18 @@ class Reply:
     """A call's answer, when its status is OK."""
 
     body: bytes
+
+
+class Unfinished(bytes):
+    """The start of a stream's message that is too long to hold. It ends between two fields."""
+
+    missing: int
+    """The bytes that are yet to come."""
+
+    def __new__(cls, start: bytes, missing: int) -> Self:
+        unfinished = super().__new__(cls, start)
+        unfinished.missing = missing
+        return unfinished
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from typing import Final
 from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import TRANSFERS, Shape
-from etcd_retry_proxy._core.rpc import Caller, Code, Failure, RpcError
+from etcd_retry_proxy._core.rpc import Caller, Code, Failure, RpcError, Unfinished
 from etcd_retry_proxy._gateway import calls
 from etcd_retry_proxy._gateway.answers import Answer, BadHttp, refusal
 from etcd_retry_proxy._gateway.decoding import ObjectFinder, decode
@@ -80,8 +80,12 @@ async def _stream(service: Service, route: Route, exchange: Exchange) -> None:
         call.attach(service.stream(route.method.path, caller, call))
         feeding = asyncio.create_task(_feed(call, first, requests, exchange))
         try:
-            async for reply in call.replies():
-                await _send_line(route, reply, exchange)
+            replies = call.replies()
+            async for reply in replies:
+                if isinstance(reply, Unfinished):
+                    await _send_line_in_parts(route, reply, replies, exchange)
+                else:
+                    await _send_line(route, reply, exchange)
                 await response.drained(None)
         finally:
             feeding.cancel()
@@ -172,6 +176,29 @@ async def _send_line(route: Route, reply: bytes, exchange: Exchange) -> None:
         response.end_chunk()
     finally:
         account.replies.bytes -= counted
+
+
+async def _send_line_in_parts(
+    route: Route, start: Unfinished, parts: AsyncIterator[bytes], exchange: Exchange
+) -> None:
+    """Its length in JSON is not known before its end, so it takes many chunks."""
+    response, encoder = exchange.response, Encoder(route.reply, len(start) + start.missing, in_order=False)
+    part: bytes = start
+    missing = start.missing
+    response.is_stream = False  # No error can be told inside a line.
+    response.send_chunk(b'{"result":')
+    while True:
+        await exchange.share.turn()
+        for piece in encoder.feed(part):
+            response.send_chunk(piece)
+            await response.drained(None)
+            await exchange.share.turn()
+        if not missing:
+            break
+        missing -= len(part := await anext(parts))
+    encoder.check_finished()
+    response.send_chunk(b"}\n")
+    response.is_stream = True
 
 
 def _caller(exchange: Exchange) -> Caller:

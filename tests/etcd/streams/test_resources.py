@@ -1,10 +1,14 @@
 """Slow, vanished and finished clients leave nothing behind."""
 
 import asyncio
+import base64
+import json
 
+import grpc
 import pytest
 
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.etcd.gateway.client import Http, under
 from tests.support import eventually, reaches
 
 WATCHERS = "etcd_debugging_mvcc_watcher_total"
@@ -90,6 +94,48 @@ async def test_a_catch_up_too_long_to_hold_comes_in_whole_revisions(client, dire
     assert keys == [(revision, key) for revision in revisions for key in (b"a", b"b")]
     # etcd sent these 40 MB as one response.
     assert sum(not response.fragment for response in responses) > 10
+
+
+async def test_a_revision_too_long_to_hold_passes_through_at_each_watchers_pace(
+    rig, connect, client, direct, prefix
+):
+    value, keys = bytes(1_000_000), [f"{prefix}{number:02}".encode() for number in range(36)]
+    for key in keys:
+        await direct.put(key, value)
+    reading, in_fragments = client.watch(), client.watch()
+    await reading.create(prefix, prefix=True, prev_kv=True)
+    await in_fragments.create(prefix, prefix=True, prev_kv=True, fragment=True)
+    create = {"create_request": under(prefix) | {"prev_kv": True}}
+    stalled = (await connect(rig.proxy, options={"grpc.http2.bdp_probe": 0})).watch()
+    await stalled.create(prefix, prefix=True, prev_kv=True)
+    async with Http(rig.proxy) as over_json, Http(rig.proxy) as stalled_over_json:
+        for http in (over_json, stalled_over_json):
+            await http.open_stream("watch", create)
+            await http.result()
+        revision = (await direct.delete(prefix, prefix=True)).header.revision
+
+        expected = [(key, value) for key in keys]
+        for events in ((await reading.receive()).events, await in_fragments.events_until(revision)):
+            assert [(event.kv.key, event.prev_kv.value) for event in events] == expected
+        line = bytearray()
+        while not line.endswith(b"\n"):
+            line += await over_json.chunk()
+        olds = [event["prev_kv"] for event in json.loads(line)["result"]["events"]]
+        assert [(base64.b64decode(kv["key"]), base64.b64decode(kv["value"])) for kv in olds] == expected
+
+        # The rest of the stalled ones' message is still in etcd. They must not take a part for the whole.
+        await stalled_over_json.chunk()
+        await rig.failover()
+        with pytest.raises(grpc.aio.AioRpcError) as broken:
+            await stalled.receive()
+        assert broken.value.code() is grpc.StatusCode.UNAVAILABLE
+        with pytest.raises(asyncio.IncompleteReadError):
+            await anext(data async for data in stalled_over_json.chunks() if b"\n" in data)
+
+        later = (await direct.put(prefix)).header.revision
+        for watch in (reading, in_fragments):
+            assert len(await watch.events_until(later)) == 1
+        assert len((await over_json.result())["events"]) == 1
 
 
 async def test_ten_thousand_dropped_watches_leave_no_task_and_no_watcher(

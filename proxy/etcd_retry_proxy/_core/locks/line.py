@@ -67,6 +67,7 @@ def _watch(create: pb.WatchCreateRequest, revision: int, caller: Caller) -> Watc
     # At the revision that was read, and not after it: old releases lose a delete at the very revision at
     # which both a compaction and the watch begin.
     create.start_revision = revision
+    create.fragment = True  # Otherwise a long revision could come in parts that are no messages.
     return Watch(pb.WatchRequest(create=create).SerializeToString(), caller)
 
 

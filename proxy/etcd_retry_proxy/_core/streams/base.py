@@ -34,6 +34,8 @@ class StreamState(ABC):
         self.attached = False
         self.refused = False
         """The member has refused a request for its token or rights, and the client is not told yet."""
+        self.is_inside_revision = False
+        """The client has some of a revision's events, and only this upstream stream can bring the others."""
         self._cluster_id = 0
 
     def attach(self, version: Version, cluster_id: int = 0) -> None:

@@ -217,6 +217,8 @@ class Lifecycle:
         elif self._found is member:
             self._search = None
             self._state.ask_again()
+        elif member and search.trial and self._must_finish_on(member):
+            self._search = self._found = None
         else:
             self._move(member.state if member and search.trial else "token_refused", now)
         return self._next_steps(now)
@@ -348,13 +350,20 @@ class Lifecycle:
         pause = timing.leave_ejected if member.ejected else timing.leave_slow
         if routed is None or not is_better(routed) or self._search or now < self._tried_to_leave_at + pause:
             return
+        if self._must_finish_on(member):
+            return
         self._tried_to_leave_at = now
         if trial := self._state.trial_read():
             self._go_on_searching(Search(routed, self._cluster.view.serving, is_better, trial), now)
         else:
             self._detach(member.state)
 
+    def _must_finish_on(self, member: Member) -> bool:
+        return self._state.is_inside_revision and not member.ejected
+
     def _attach(self, now: float) -> None:
+        if self._ended:
+            return
         if self._failed_on is not None:
             failed_on, term = self._failed_on
             is_replaced = failed_on.ejected and self._routed is not failed_on
@@ -378,6 +387,8 @@ class Lifecycle:
 
     def _detach(self, reason: str) -> None:
         """Leave the upstream stream at once, even while the client is not reading."""
+        if self._state.is_inside_revision:
+            self._end(outcomes.REOPEN)  # The client drops the part and resumes, as on a direct connection.
         if self._member is not None or self._search is not None:
             self._steps.append(steps.Close())
         if self._member is not None:

@@ -18,15 +18,17 @@ from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.retry.outcomes import RIGHTS_ERRORS
+from etcd_retry_proxy._core.rpc import Unfinished
 from etcd_retry_proxy._core.streams.base import QuorumIsBack, ResumeRefused, StaleMember, StreamState
 from etcd_retry_proxy._core.streams.catch_up import by_revision
+from etcd_retry_proxy._core.streams.cutting import without_head
 from etcd_retry_proxy._core.streams.progress import Progress
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _NO_WATCH: Final = -1
 _MAX_QUEUED: Final = 8
 _FRAGMENT_BYTES: Final = 4 << 20
-"""Once this much of a response has come in fragments, its whole revisions go on ahead of the rest."""
+"""Once this much of a response has come in fragments, they go on ahead of the rest."""
 _DUPLICATE_ID: Final = "mvcc: duplicate watch ID provided on the WatchStream"
 _ID_ZERO: Final = b"\x10\x00"
 """`watch_id` 0, which an encoder would leave out."""
@@ -88,6 +90,10 @@ class WatchState(StreamState):
         self._creating: deque[_Watch] = deque()
         """`created` replies come in request order, which is the only way to match them."""
         self._fragments: list[tuple[pb.WatchResponse, bytes]] = []
+        self._missing = 0
+        """The bytes that the client lacks of an `Unfinished` message."""
+        self._postponed: list[bytes] = []
+        """Replies that must not come between the parts of a revision."""
 
     # The upstream stream
 
@@ -252,13 +258,16 @@ class WatchState(StreamState):
             if (watch := self._by_upstream_id.get(parsed.watch_id)) is None:
                 return header
             # Nearly every response is one new event, which passes as it came.
-            if len(events) == 1 and not (parsed.fragment or self._fragments):
+            if len(events) == 1 and not (parsed.fragment or self._fragments or self.is_inside_revision):
                 last = events[0].kv.mod_revision
-                if last == revision and last > watch.delivered:
+                if last == revision and last > watch.delivered and type(response) is bytes:
                     watch.delivered = last
                     self.to_client.append(response + watch.renumbering)
                     return header
-            self._events(watch, parsed, response)
+            if not watch.request.fragment and (self.is_inside_revision or type(response) is Unfinished):
+                self._part(watch, events[-1].kv.mod_revision, response)
+            else:
+                self._events(watch, parsed, response)
             return header
         if parsed.created:
             # A copy, since a reference would keep the whole response in memory.
@@ -367,10 +376,31 @@ class WatchState(StreamState):
             header=self._header, watch_id=watch_id, canceled=True, compact_revision=compacted_at
         )
 
+    def _part(self, watch: _Watch, revision: int, raw: bytes) -> None:
+        """A revision that is too long to hold goes on in one message with all the rest of etcd's."""
+        if self.is_inside_revision:
+            self.to_client.append(part := without_head(raw))
+            self._missing -= len(part)
+            if not self._missing:
+                watch.delivered = revision
+                self._leave_revision()
+        elif revision > watch.delivered:
+            assert isinstance(raw, Unfinished)
+            self.is_inside_revision, self._missing = True, raw.missing
+            self.to_client.append(Unfinished(raw + watch.renumbering, raw.missing))
+
+    def _leave_revision(self) -> None:
+        self.is_inside_revision = False
+        self.to_client.extend(self._postponed)
+        self._postponed.clear()
+
     def _events(self, watch: _Watch, response: pb.WatchResponse, raw: bytes) -> None:
+        if type(raw) is Unfinished:
+            response.fragment = True
+            raw = response.SerializeToString()
         self._fragments.append((response, raw))
         if response.fragment:
-            parts = self._take_whole_revisions()
+            parts = self._take_whole_revisions(watch)
         else:
             parts, self._fragments = self._fragments, []
         delivered, news = watch.delivered, []
@@ -384,9 +414,12 @@ class WatchState(StreamState):
                 del events[: sum(event.kv.mod_revision <= delivered for event in events)]
             news.append((part, None if repeats else part_raw))
         # If the last fragment was cut in transit, the header of the others names events that are yet to come.
-        if watch.resumed or (len(parts) > 1 and len({part.header.revision for part, _ in parts}) > 1):
+        was_cut = len(parts) > 1 and len({part.header.revision for part, _ in parts}) > 1
+        if watch.resumed or was_cut or self.is_inside_revision:
             for piece in by_revision([part for part, _ in news]):
-                self._send(piece, watch)
+                self._send_events(piece, watch)
+            if news and self.is_inside_revision:
+                self._leave_revision()
         else:
             for part, unchanged in news:
                 if unchanged and not watch.renumbering:
@@ -394,13 +427,20 @@ class WatchState(StreamState):
                 else:
                     self._send(part, watch)
 
-    def _take_whole_revisions(self) -> list[tuple[pb.WatchResponse, bytes]]:
-        """A fragment can end inside a revision, so the latest revision must wait for the next fragment."""
+    def _take_whole_revisions(self, watch: _Watch) -> list[tuple[pb.WatchResponse, bytes]]:
+        """A fragment can end inside a revision, so the latest revision must wait for the next fragment.
+
+        If that one alone is too long, only its latest fragment waits.
+        """
         fragments = self._fragments
         latest = fragments[-1][0].events[-1].kv.mod_revision
-        if fragments[0][0].events[0].kv.mod_revision == latest:
+        if sum(len(raw) for _, raw in fragments) <= (0 if self.is_inside_revision else _FRAGMENT_BYTES):
             return []
-        if sum(len(raw) for _, raw in fragments) <= _FRAGMENT_BYTES:
+        if fragments[0][0].events[0].kv.mod_revision == latest:
+            self._fragments = [fragments.pop()]
+            for fragment, _ in fragments if latest > watch.delivered else ():
+                self.is_inside_revision, fragment.header.revision = True, latest
+                self._send_events(fragment, watch)
             return []
         pieces = by_revision([part for part, _ in fragments])
         pieces[-1].fragment = True
@@ -470,4 +510,9 @@ class WatchState(StreamState):
     def _send(self, response: pb.WatchResponse, watch: _Watch | None = None) -> None:
         if watch is not None and watch.id is not None:
             response.watch_id = watch.id
+        (self._postponed if self.is_inside_revision else self.to_client).append(response.SerializeToString())
+
+    def _send_events(self, response: pb.WatchResponse, watch: _Watch) -> None:
+        assert watch.id is not None
+        response.watch_id = watch.id
         self.to_client.append(response.SerializeToString())

@@ -390,7 +390,7 @@ class MemberCall(MessageStream[MemberConnection]):
 
     def _cut(self, cutter: Cutter, left: int) -> None:
         """What is not cut off is gathered, counted and granted like any other message."""
-        piece, rest, wanted = cutter(self.take_body())
+        piece, rest, wanted = cutter(self.take_body(), left)
         self._begin_part(left, rest, left if wanted is None else wanted)
         if piece is not None:
             self.take(piece)

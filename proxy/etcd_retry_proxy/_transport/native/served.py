@@ -5,7 +5,7 @@ from typing import Any, Final, Protocol, cast
 
 from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.retry import outcomes
-from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin
+from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Unfinished
 from etcd_retry_proxy._ports import CallHandler, ClientStream, Service, StreamHandler
 from etcd_retry_proxy._transport.native import frames, heads, limits
 from etcd_retry_proxy._transport.native.compression import Compressed, inflate
@@ -233,7 +233,7 @@ class ServedCall(MessageStream[ClientConnection]):
         self._compressed = self._sent_head = self._unread = self.stalled = False
         self._timer: Timer | None = None
         self._owed_bytes: int | None = None
-        """What is left of a reply in parts."""
+        """What is left of a message in parts."""
 
     def begin(self, timeout: bytes | None) -> None:
         server, request, connection = self._server, self._request, self.connection
@@ -299,11 +299,7 @@ class ServedCall(MessageStream[ClientConnection]):
     def reply_in_parts(self, size: int, head: bytes) -> ClientStream | None:
         if self.ended or self._sent_head:
             return None
-        self._sent_head = True
-        self._owed_bytes = size
-        self.send_headers(heads.REPLY_HEAD)
-        self.send_data(PREFIX.pack(0, size))
-        self.send(head)
+        self.send(Unfinished(head, size - len(head)))
         return self
 
     def send(self, message: bytes) -> None:
@@ -313,13 +309,19 @@ class ServedCall(MessageStream[ClientConnection]):
             if not self._sent_head:
                 self._sent_head = True
                 self.send_headers(heads.REPLY_HEAD)
-            self.send_message(message)
-        elif len(message) > self._owed_bytes:
+            if type(message) is not Unfinished:
+                self.send_message(message)
+                return
+            self._owed_bytes = len(message) + message.missing
+            self.send_data(PREFIX.pack(0, self._owed_bytes))
+        if len(message) > self._owed_bytes:
             self.abort(outcomes.BUG)
         elif message:
             self._owed_bytes -= len(message)
             self.send_data(message)
             self._behind |= self.queued_bytes > limits.WRITE_BYTES
+            if not self._owed_bytes and not self._unary:
+                self._owed_bytes = None
 
     def end(self, failure: Failure | None) -> None:
         if self.ended:
@@ -328,7 +330,7 @@ class ServedCall(MessageStream[ClientConnection]):
         self.let_go()
         if self._owed_bytes:
             # After trailers in the middle of a message, grpc-go reports INTERNAL, which nobody retries. This
-            # code makes it try again. Only a repeatable call is answered in parts, so that is safe.
+            # code makes it try again. Only a read or a watch is answered in parts, so that is safe.
             self.reset(Error.REFUSED_STREAM)
             return
         if failure is None:
