@@ -1,6 +1,7 @@
 """The gateway's conversions agree with protobuf's own, however a reply is split, and work in short steps."""
 
 import base64
+import itertools
 import json
 import random
 
@@ -89,6 +90,7 @@ def test_later_field_replaces_an_earlier_one():
 @pytest.mark.parametrize("step", [4, 5, 1 << 18])
 def test_base64_is_judged_alike_in_steps_of_any_size(monkeypatch, step):
     monkeypatch.setattr(decoding, "_BYTES_PER_STEP", step)
+    monkeypatch.setattr(decoding, "_PLAIN_BYTES", step)
     value = b"\xfb\xff" * 5
     plain, for_urls = base64.b64encode(value).decode(), base64.urlsafe_b64encode(value).decode()
     for text in (plain, for_urls, plain.rstrip("="), plain[:5] + "\r\n\r\n" + plain[5:], plain + "\n" * 8):
@@ -96,6 +98,20 @@ def test_base64_is_judged_alike_in_steps_of_any_size(monkeypatch, step):
     for text in ("YQ==YQ==", "YWJj====", "YQ=", "YWJjY", "+-AA", "YW Jj", "Y\xe9Jj", "YWJjYQ\n\n", "YQ==\n"):
         with pytest.raises(RpcError, match="must be base64"):
             decoded(api.PutRequest, json.dumps({"key": text}))
+
+
+def test_shortcut_for_plain_base64_takes_nothing_that_the_full_rules_refuse(monkeypatch):
+    def key_of(text):
+        try:
+            return decoded(api.PutRequest, json.dumps({"key": text})).key
+        except RpcError:
+            return None
+
+    groups = ["".join(group) for group in itertools.product("Q=-+\n", repeat=4)]
+    texts = [text for group in groups for text in (group, f"YWJj{group}", f"{group}YQ==")]
+    with_shortcut = list(map(key_of, texts))
+    monkeypatch.setattr(decoding, "_PLAIN_BYTES", 0)
+    assert with_shortcut == list(map(key_of, texts))
 
 
 @pytest.mark.parametrize(

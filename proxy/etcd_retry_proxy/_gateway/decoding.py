@@ -11,7 +11,7 @@ from binascii import a2b_base64
 from collections.abc import Generator
 from decimal import Decimal
 from functools import cache
-from typing import Any, Final, TypeVar
+from typing import Any, Final, NamedTuple, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import EncodeError, Message
@@ -27,6 +27,7 @@ _STRUCTURE: Final = re.compile(rb'\\.|["{}]', re.DOTALL)
 _MAX_DIGITS: Final = 20
 _LONGEST_NUMBER: Final = 1_000
 _BYTES_PER_STEP: Final = 256 << 10
+_PLAIN_BYTES: Final = 16 << 10
 _FIELDS_PER_STEP: Final = 64
 _ESCAPES_PER_VALUE: Final = 10
 """This many cost the JSON parser about as much as one value."""
@@ -81,42 +82,78 @@ def decode(kind: type[Message], body: bytearray, max_values: int) -> Steps[bytes
         raise refusal(Code.INVALID_ARGUMENT, "bad JSON: it nests too deeply, or a number is absurd") from None
 
 
+class _Field(NamedTuple):
+    """A descriptor's own attributes are slow to read."""
+
+    name: str
+    is_list: bool
+    is_message: bool
+    is_bytes: bool
+    oneof: str | None
+    descriptor: FieldDescriptor
+
+
 @cache
-def _fields_by_spelling(descriptor: Any) -> dict[str, FieldDescriptor]:
-    return {name: field for field in descriptor.fields for name in (field.name, field.json_name)}
+def _fields_by_spelling(descriptor: Any) -> dict[str, _Field]:
+    return {
+        spelling: _Field(
+            name=field.name,
+            is_list=field.is_repeated,
+            is_message=field.message_type is not None,
+            is_bytes=field.type == field.TYPE_BYTES,
+            oneof=field.containing_oneof and field.containing_oneof.name,
+            descriptor=field,
+        )
+        for field in descriptor.fields
+        for spelling in (field.name, field.json_name)
+    }
 
 
 def _fill(message: Message, document: object, where: str) -> Steps[None]:
     if type(document) is not tuple:
         raise ValueError(f"{where} must be an object")
     message.SetInParent()
-    fields, seen = _fields_by_spelling(message.DESCRIPTOR), set()
-    for position, (spelling, value) in enumerate(document):
+    fields = _fields_by_spelling(message.DESCRIPTOR)
+    seen: set[str] = set()
+    for position, (spelling, value) in enumerate(document, 1):
         if not position % _FIELDS_PER_STEP:
             yield
         if (field := fields.get(spelling)) is None:
             continue
-        if (name := field.name) in seen:
+        name, is_list, is_message, is_bytes, oneof, descriptor = field
+        if name in seen:
             raise ValueError(f'"{name}" is given twice')
-        seen.add(name)
         if value is None:
-            continue
-        if field.is_repeated:
+            pass
+        elif is_list:
             if type(value) is not list:
                 raise ValueError(f'"{name}" must be a list')
             items = getattr(message, name)
             for item in value:
                 yield
-                if field.message_type is not None:
+                if is_message:
                     yield from _fill(items.add(), item, f'"{name}"')
-                elif (scalar := (yield from _scalar(item, field))) is not None:
+                elif (scalar := (yield from _scalar(item, descriptor))) is not None:
                     items.append(scalar)
-        elif field.containing_oneof and (other := message.WhichOneof(field.containing_oneof.name)):
+        elif oneof and seen and (other := message.WhichOneof(oneof)):
             raise ValueError(f'"{name}" cannot be given with "{other}"')
-        elif field.message_type is not None:
+        elif is_message:
             yield from _fill(getattr(message, name), value, f'"{name}"')
-        elif (scalar := (yield from _scalar(value, field))) is not None:
+        elif is_bytes and (plain := _from_plain_base64(value)):
+            setattr(message, name, plain)
+        elif (scalar := (yield from _scalar(value, descriptor))) is not None:
             setattr(message, name, scalar)  # It raises ValueError for a number out of range.
+        seen.add(name)
+
+
+def _from_plain_base64(text: object) -> bytes | None:
+    """Nearly every key and value is short, padded and in the standard alphabet. None for any other."""
+    if type(text) is not str or len(text) > _PLAIN_BYTES or len(text) % 4 or text.endswith("==="):
+        return None
+    try:
+        return a2b_base64(text, strict_mode=True)
+    except ValueError:
+        return None
 
 
 def _scalar(value: object, field: FieldDescriptor) -> Steps[object]:
