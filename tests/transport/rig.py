@@ -9,7 +9,9 @@ import pkgutil
 from etcd_retry_proxy import _transport
 from etcd_retry_proxy._config.settings import Settings
 from etcd_retry_proxy._core.address import parse_endpoint, parse_listener
+from etcd_retry_proxy._core.retry.methods import PUT, WATCH
 from etcd_retry_proxy._core.rpc import Code, Failure
+from etcd_retry_proxy._gateway import Gateway
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._ports import Pem
 from tests.support import eventually
@@ -105,7 +107,7 @@ class Handler:
 
 
 class Service:
-    """Answers as the method's name says. The test takes `HOLD` calls and streams from `next`."""
+    """Answers as the method's name says, and a Put at once. The test takes the others from `next`."""
 
     def __init__(self):
         self.calls = 0
@@ -120,6 +122,8 @@ class Service:
         handler = Handler(path, caller, responder, request)
         if path == ECHO:
             responder.reply(request)
+        elif path == PUT.path:
+            responder.reply(b"")
         elif path == REFUSE:
             responder.fail(REFUSAL)
         elif path == CRASH:
@@ -132,7 +136,7 @@ class Service:
         handler = Handler(path, caller, client)
         if path == END_AT_ONCE:
             client.end(REFUSAL)
-        elif path == STREAM:
+        elif path in (STREAM, WATCH.path):
             self.waiting.put_nowait(handler)
         else:
             client.end(Failure(Code.UNIMPLEMENTED, f"unknown method {path}"))
@@ -143,17 +147,25 @@ class Service:
 
 
 class Server:
-    """A `Service` behind one transport's listener. `pem` may be replaced while it runs."""
+    """A `Service` behind one transport's listener. `pem` may be replaced while it runs.
 
-    def __init__(self, name, url=None, pem=None, **settings):
+    Given `http_limits`, it serves JSON too.
+    """
+
+    def __init__(self, name, url=None, pem=None, http_limits=None, **settings):
         self.address = parse_listener(url or f"{'https' if pem else 'http'}://{HOST}:{free_port()}")
         self.pem = pem or Pem()
         if pem:  # The listener takes the material from `pem`, and never opens these.
             settings |= {"cert_file": "-", "key_file": "-", "trusted_ca_file": pem.ca and "-"}
         self.service, self.records = Service(), []
         settings = settings_with(listen=(self.address,), **settings)
+        self.gateway = http_limits and Gateway(self.service, settings, http_limits)
         self.listener = transport(name).Listener(
-            self.service, settings, lambda: self.pem, None, self.records.append
+            self.service,
+            settings,
+            lambda: self.pem,
+            self.gateway and self.gateway.protocol,
+            self.records.append,
         )
 
     async def __aenter__(self):
@@ -161,7 +173,7 @@ class Server:
         return self
 
     async def __aexit__(self, *_):
-        await self.listener.close()
+        await asyncio.gather(*(each.close() for each in (self.listener, self.gateway) if each))
 
 
 class Client:

@@ -1,10 +1,12 @@
 """Each bound that the native listener puts on a client: the offender is told, and a bystander is served.
 
-A bound that would take long to reach is lowered for its test.
+A bound that would take long to reach is lowered for its test. JSON meets those of HTTP/2 when it comes that
+way, and the last tests hold HTTP/1.1 to the same ones.
 """
 
 import asyncio
 import gzip
+from dataclasses import replace
 
 import pytest
 from h2.errors import ErrorCodes
@@ -13,13 +15,54 @@ from hyperframe.frame import GoAwayFrame, HeadersFrame, PingFrame, RstStreamFram
 from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.retry.outcomes import TOO_MANY_REQUESTS
 from etcd_retry_proxy._core.rpc import Code
+from etcd_retry_proxy._gateway import api_pb2 as api
+from etcd_retry_proxy._gateway.limits import Limits
 from etcd_retry_proxy._transport.native import limits
+from tests.etcd.gateway.client import Http, request
 from tests.transport import wire as w
 from tests.transport.bare import ServerEnd
 from tests.transport.rig import ECHO, HOLD, PATIENCE, STREAM, Client, Server, soon
 from tests.transport.wire import Wire
 
 TOO_MANY = Code.RESOURCE_EXHAUSTED, TOO_MANY_REQUESTS
+HTTP_LIMITS = Limits(message_bytes=500_000)
+
+
+class Grpc:
+    """The headers of a call that is held, a watch and a call that is answered, and how a body is written."""
+
+    held, watch, quick = map(w.request, (HOLD, STREAM, ECHO))
+    body = staticmethod(w.message)
+
+    @staticmethod
+    async def outcome(wire, stream):
+        return {(Code.OK, ""): "answered", TOO_MANY: "refused"}[await status_of(wire, stream)]
+
+
+class Json:
+    held, watch, quick = (
+        [(":method", "POST"), (":scheme", "http"), (":path", f"/v3/{route}"), (":authority", "localhost")]
+        for route in ("kv/range", "watch", "kv/put")
+    )
+
+    @staticmethod
+    def body(padding):
+        return b" " * (3 + len(padding)) + b"{}"
+
+    @staticmethod
+    async def outcome(wire, stream):
+        head = await wire.until(
+            lambda f: f.stream_id == stream and isinstance(f, HeadersFrame | RstStreamFrame)
+        )
+        found = head.fields[":status"] if isinstance(head, HeadersFrame) else head.error_code
+        return {"200": "answered", "429": "refused", ErrorCodes.REFUSED_STREAM: "refused"}[found]
+
+
+both = pytest.mark.parametrize("speech", [Grpc, Json])
+
+
+def whole(speech, stream, fields):
+    return w.headers(stream, fields) + w.data(stream, speech.body(b""), end=True)
 
 
 @pytest.fixture
@@ -33,13 +76,18 @@ def lower(monkeypatch):
 
 @pytest.fixture
 async def server(start, monkeypatch):
-    """A bystander's call is open throughout each test, and must still be answered at its end."""
+    """A bystander's call of each kind is open throughout each test, and must still be answered at its end."""
     monkeypatch.setattr(account, "ARRIVING_BYTES", 0)  # It is then twice the largest request.
-    server = await start(Server("native", max_request_bytes=500_000))
+    server = await start(Server("native", http_limits=HTTP_LIMITS, max_request_bytes=500_000))
     bystander = await start(Client("native", server.address))
     call = bystander.call(HOLD)
     handler = await server.service.next()
+    over_json = await start(Http(str(server.address)))
+    over_json.send(request("/v3/kv/range", {}))
+    json_handler = await server.service.next()
     yield server
+    json_handler.client.reply(api.RangeReply(count=7).SerializeToString())
+    assert (await over_json.reply()).json == {"count": "7"}
     handler.client.reply(b"undisturbed")
     assert await call == b"undisturbed"
     assert await bystander.call(ECHO, bytes(100)) == bytes(100)
@@ -148,21 +196,27 @@ async def test_stream_past_a_connections_limit_is_refused_unseen(server, wire):
     assert server.service.waiting.qsize() == len(allowed)
 
 
-async def test_call_past_the_listeners_limit_is_refused_in_etcds_words(server, wire, lower):
+@both
+async def test_call_past_the_listeners_limit_is_refused(server, wire, lower, speech):
     lower(STREAMS=10)
-    wire.send(*(w.call(stream, HOLD) for stream in odd(10)))
-    assert await status_of(wire, 19) == TOO_MANY
-    assert server.service.waiting.qsize() == 9
+    wire.send(*(whole(speech, stream, speech.held) for stream in odd(10)))
+    assert await speech.outcome(wire, 19) == "refused"
+    await soon(lambda: server.service.waiting.qsize() == 9)
 
 
-async def test_connection_past_the_limit_is_closed_until_another_has_gone(server, wire, lower, start):
+@pytest.mark.parametrize("holder", ["HTTP/2", "HTTP/1.1"])
+async def test_connection_past_the_limit_is_closed_until_another_has_gone(server, lower, start, holder):
     async def is_served():
         async with await Wire.to(server.address) as another:
             return await another.catch_up()
 
-    lower(CONNECTIONS=2)
+    if holder == "HTTP/2":
+        assert await (last := await start(await Wire.to(server.address))).catch_up()
+    else:
+        await (last := await start(Http(str(server.address)))).call("kv/put")
+    lower(CONNECTIONS=3)
     assert not await is_served()
-    wire.hang_up()
+    last.hang_up()
     await soon(is_served)
 
 
@@ -182,7 +236,7 @@ async def test_unfinished_tls_handshake_is_closed(start, authority, lower):
 
 # Floods
 
-_OPEN = w.block(w.request(HOLD))
+_OPEN, _OPEN_JSON = w.block(Grpc.held), w.block(Json.held)
 FLOODS = {
     "pings": lambda _: w.ping(),
     "settings": lambda _: w.settings(),
@@ -191,6 +245,7 @@ FLOODS = {
     "priorities": lambda _: w.frame(2, 0, 1, bytes(5)),
     "unknown frames": lambda _: w.frame(0x55, 0, 0),
     "hasty resets": lambda n: w.frame(1, 4, n, _OPEN) + w.reset(n, ErrorCodes.CANCEL),
+    "hasty resets of JSON": lambda n: w.frame(1, 4, n, _OPEN_JSON) + w.reset(n, ErrorCodes.CANCEL),
     "malformed requests": lambda n: w.frame(1, 4, n, b"\x83"),
 }
 
@@ -244,9 +299,10 @@ async def test_client_that_tunes_the_windows_of_many_streams_is_no_flood(wire):
     assert await wire.catch_up()
 
 
-async def test_client_that_sends_and_never_reads_is_dropped(server, wire, lower):
+@both
+async def test_client_that_sends_and_never_reads_is_dropped(server, wire, lower, speech):
     lower(IDLE_FRAMES=1 << 40, OWED_BYTES=100_000)
-    wire.send(w.call(1, HOLD))
+    wire.send(whole(speech, 1, speech.held))
     handler = await server.service.next()
     wire.writer.transport.pause_reading()
     async with asyncio.timeout(3 * PATIENCE):
@@ -256,21 +312,27 @@ async def test_client_that_sends_and_never_reads_is_dropped(server, wire, lower)
     assert handler.events == ["cancel"]
 
 
-async def test_client_that_half_closes_and_never_reads_loses_its_calls(server, wire):
-    wire.send(w.settings({4: w.LARGEST_ID}), w.window_update(0, 1 << 30), w.headers(1, w.request(STREAM)))
+async def half_close_without_reading(server, peer):
     handler = await server.service.next()
-    wire.writer.transport.pause_reading()
-    handler.client.send(bytes(64 << 20))
-    await soon(lambda: handler.client.connection.blocked)
-    wire.writer.write_eof()
-    await soon(lambda: handler.events == ["cancel"])
+    peer.writer.transport.pause_reading()
+    handler.client.send(api.WatchReply(events=[{"kv": {"value": bytes(32 << 20)}}]).SerializeToString())
+    await asyncio.sleep(0.1)  # The socket is then full, unless the machine is busy. The end is the same.
+    peer.writer.write_eof()
+    await soon(lambda: handler.events[-1:] == ["cancel"])
+
+
+@both
+async def test_client_that_half_closes_and_never_reads_loses_its_calls(server, wire, speech):
+    wire.send(w.settings({4: w.LARGEST_ID}), w.window_update(0, 1 << 30))
+    wire.send(w.headers(1, speech.watch), w.data(1, speech.body(b"")))
+    await half_close_without_reading(server, wire)
 
 
 # Memory
 
 
-def begun(stream, size):
-    return w.headers(stream, w.request(ECHO)) + w.data(stream, b"\0" + size.to_bytes(4) + bytes(16_000))
+def begun(stream, size, speech=Grpc):
+    return w.headers(stream, speech.quick) + w.data(stream, speech.body(bytes(size))[:16_005])
 
 
 async def test_only_a_few_large_requests_are_let_in_at_once(wire):
@@ -285,15 +347,19 @@ async def test_only_a_few_large_requests_are_let_in_at_once(wire):
     assert let_in() == list(odd(limits.LARGE_REQUEST_BYTES // 500_000 + 1))
 
 
-async def test_unfinished_requests_are_refused_from_the_connection_that_holds_most(server, wire, start):
+@both
+async def test_unfinished_requests_are_refused_from_the_connection_that_holds_most(
+    server, wire, start, monkeypatch, speech
+):
+    monkeypatch.setattr(account, "has_stalled", lambda *_: False)
     modest = await start(await Wire.to(server.address))
-    modest.send(begun(1, 16_001))
+    modest.send(begun(1, 16_001, speech))
     assert await modest.catch_up()
-    wire.send(*(begun(stream, 20_000) for stream in odd(70)))
+    wire.send(*(begun(stream, 20_000, speech) for stream in odd(70)))
     refusal = await wire.next_of(HeadersFrame)
-    assert refusal.fields["grpc-message"] == TOO_MANY_REQUESTS
-    modest.send(w.data(1, b"!", end=True))
-    assert await status_of(modest, 1) == (Code.OK, "")
+    assert refusal.fields.get("grpc-message") == TOO_MANY_REQUESTS or refusal.fields[":status"] == "429"
+    modest.send(w.data(1, b"}", end=True))
+    assert await speech.outcome(modest, 1) == "answered"
 
 
 async def test_call_that_was_served_is_never_told_that_it_was_refused(server, wire):
@@ -312,11 +378,61 @@ async def test_call_that_was_served_is_never_told_that_it_was_refused(server, wi
     await soon(lambda: served[-1].events == ["cancel"])
 
 
-async def test_client_that_leaves_its_replies_unread_gets_no_new_call(wire, lower):
+@both
+async def test_client_that_leaves_its_replies_unread_gets_no_new_call(server, wire, lower, speech):
     lower(UNREAD_REPLIES=10, REPLY_BYTES=account.replies.bytes + 10_000)
-    wire.send(w.settings({4: 0}), *(w.call(stream, ECHO, bytes(2000)) for stream in odd(12)))
-    assert await status_of(wire, 23) == TOO_MANY
+    wire.send(w.settings({4: 0}))
+    for stream in odd(11):
+        wire.send(whole(speech, stream, speech.held))
+        (await server.service.next()).client.reply(
+            api.RangeReply(kvs=[{"key": bytes(2000)}]).SerializeToString()
+        )
+        await wire.next_of(HeadersFrame)
+    wire.send(whole(speech, 23, speech.quick))
+    assert await speech.outcome(wire, 23) == "refused"
     wire.send(w.settings({4: 65_535}))
-    assert await status_of(wire, 21) == (Code.OK, "")
-    wire.send(w.call(25, ECHO))
-    assert await status_of(wire, 25) == (Code.OK, "")
+    await wire.end_of(21)
+    wire.send(whole(speech, 25, speech.quick))
+    assert await speech.outcome(wire, 25) == "answered"
+
+
+# HTTP/1.1
+
+
+@pytest.fixture
+async def http(server, start):
+    return await start(Http(str(server.address)))
+
+
+async def test_head_past_its_limit_ends_the_connection(http):
+    http.send(request("/v3/kv/put", None, headers={"a": "x" * 2 * HTTP_LIMITS.head_bytes})[:-4])
+    assert (await http.reply()).status == 431
+    assert await http.is_closed()
+
+
+async def test_large_body_is_refused_by_its_length_alone(http):
+    reply = await http.ask("/v3/kv/put", None, headers={"Content-Length": 1 << 32})
+    assert (reply.status, "--max-request-bytes" in reply.json["message"]) == (429, True)
+
+
+@pytest.mark.parametrize("missing", [1, 10], ids=["body", "head"])
+async def test_unfinished_request_is_closed(start, missing):
+    server = await start(Server("native", http_limits=replace(HTTP_LIMITS, request_seconds=0.05)))
+    (http := await start(Http(str(server.address)))).send(request("/v3/kv/put", {})[:-missing])
+    assert (await http.reply()).status == 408
+    assert await http.is_closed()
+
+
+async def test_client_that_leaves_a_reply_unread_gets_no_new_call_and_is_dropped(start):
+    server = await start(Server("native", http_limits=replace(HTTP_LIMITS, stall_seconds=0.05)))
+    (http := await start(Http(str(server.address)))).send(request("/v3/kv/range", {}) * 3)
+    http.writer.transport.pause_reading()
+    reply = api.RangeReply(kvs=[{"value": bytes(32 << 20)}]).SerializeToString()
+    (await server.service.next()).client.reply(reply)
+    await soon(lambda: not server.gateway.connections)
+    assert server.service.calls == 1
+
+
+async def test_watcher_that_half_closes_and_never_reads_loses_its_watch(server, http):
+    http.send(request("/v3/watch", {}))
+    await half_close_without_reading(server, http)

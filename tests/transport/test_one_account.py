@@ -8,7 +8,6 @@ import pytest
 
 from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.address import parse_listener
-from etcd_retry_proxy._core.retry.methods import PUT
 from etcd_retry_proxy._gateway import Gateway
 from etcd_retry_proxy._gateway import api_pb2 as api
 from etcd_retry_proxy._gateway.share import Share
@@ -17,27 +16,16 @@ from etcd_retry_proxy._ports import Pem
 from etcd_retry_proxy._transport.native import Listener
 from tests.etcd.gateway.client import Http, b64, request
 from tests.transport import wire as w
-from tests.transport.rig import ECHO, Client, Handler, Service, settings_with, soon
+from tests.transport.rig import ECHO, Client, Service, settings_with, soon
 
 LARGEST = 100_000
-
-
-class Etcdlike(Service):
-    def call(self, path, caller, request, responder):
-        if path == PUT.path:
-            responder.reply(b"")
-        return super().call(path, caller, request, responder)
-
-    def stream(self, path, caller, client):
-        self.waiting.put_nowait(handler := Handler(path, caller, client))
-        return handler
 
 
 @pytest.fixture
 async def service(monkeypatch):
     """Nothing may stay in the account once its clients have gone."""
     monkeypatch.setattr(account, "ARRIVING_BYTES", 3 * LARGEST)
-    before, service = (account.arrivals.bytes, account.replies.bytes), Etcdlike()
+    before, service = (account.arrivals.bytes, account.replies.bytes), Service()
     service.url = f"http://{HOST}:{free_port()}"
     service.address = parse_listener(service.url)
     settings = settings_with(listen=(service.address,), max_request_bytes=LARGEST)

@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final, cast
+from weakref import WeakKeyDictionary
 
 from etcd_retry_proxy._client_names import name_of_client
 from etcd_retry_proxy._config.settings import Settings
@@ -62,6 +63,8 @@ class Listener:
         self._sockets: dict[socket.socket, Address] = {}
         self._greetings: set[asyncio.Task[None]] = set()
         self._wires: set[Wire[ClientConnection]] = set()
+        self._http1_transports: WeakKeyDictionary[asyncio.Protocol, asyncio.Transport] = WeakKeyDictionary()
+        """It may still hold some that have closed."""
 
     @property
     def connections(self) -> int | None:
@@ -172,7 +175,8 @@ class Listener:
         # A new descriptor has the lowest free number, so this counts every connection, whoever has it now.
         if accepted.fileno() >= (allowed := descriptors.for_clients()):
             return f"clients may use {allowed} file descriptors; raise the limit on open files (LimitNOFILE)"
-        if len(self._wires) + len(self._greetings) >= limits.CONNECTIONS:
+        room, http1 = limits.CONNECTIONS - len(self._wires) - len(self._greetings), self._http1_transports
+        if len(http1) >= room and sum(not transport.is_closing() for transport in http1.values()) >= room:
             return f"the limit is {limits.CONNECTIONS}"
         return ""
 
@@ -216,6 +220,7 @@ class Listener:
         protocol: asyncio.Protocol
         if self._http1 is not None and not start.startswith(frames.PREFACE):
             protocol = self._http1(trusted)
+            self._http1_transports[protocol] = transport
         else:
             protocol = wire = Wire[ClientConnection]()
             wire.connection = ClientConnection(self._server, wire.flush_soon, trusted=trusted)

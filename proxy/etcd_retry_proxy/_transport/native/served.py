@@ -481,13 +481,22 @@ class _NotGrpc(Stream[ClientConnection]):
         self._body_bytes = 0
 
     def begin(self, timeout: bytes | None) -> None:
-        if self.connection.server.open_streams > limits.STREAMS:
+        if self.connection.server.open_streams > limits.STREAMS or self._follows_unread_replies():
             self.connection.break_stream(self, Error.REFUSED_STREAM, "")
             return
         fields, self._fields = self._fields, []
         if (open_web := self.connection.open_web) is not None:
             self._web = open_web(self, fields)
         self.on_data(b"", 0, 0)
+
+    def _follows_unread_replies(self) -> bool:
+        """A reply in JSON is made as it is read, so one that is unread may not have ended."""
+        if account.replies.bytes <= limits.REPLY_BYTES:
+            return False
+        return (
+            sum([stream.queued_bytes > 0 for stream in self.connection.streams.values()])
+            > limits.UNREAD_REPLIES
+        )
 
     def on_headers(self, fields: list[Field]) -> None:
         if _are_trailers(self, fields):
