@@ -28,6 +28,7 @@ test: tools lint build/compiled
 test-long: tools build/compiled
 	$(PYTEST_COMPILED) -m long $(PYTEST_ARGS)
 
+# Every etcd release, or those in VERSIONS='3.4 3.7'.
 # Only tests/etcd uses the etcd that ETCD_VERSION names, apart from the tests of kube-apiserver.
 test-matrix: build/compiled
 	set -e; for version in $(or $(VERSIONS),3.4 3.5 3.6 3.7); do \
@@ -37,7 +38,7 @@ test-matrix: build/compiled
 	done
 	$(if $(filter 3.7,$(or $(VERSIONS),3.7)),$(MAKE) test-kubernetes)
 
-# The newest Kubernetes, on the etcd that its kubeadm installs. The first run compiles it.
+# The newest Kubernetes, on the etcd that its kubeadm installs. The first run compiles it, in 15 minutes.
 test-kubernetes: export KUBERNETES_VERSION = 1.37
 test-kubernetes: export override ETCD_VERSION = 3.7
 test-kubernetes: build/compiled
@@ -51,6 +52,8 @@ test-kubernetes: build/compiled
 test-balancers: build/compiled
 	$(PYTEST_COMPILED) tests/balancers $(PYTEST_ARGS)
 
+# The image under a real kubelet. Each node has its own namespaces and a closed network, and leaves only images and
+# a root file system in the toolchain's cache.
 # Needs root and debootstrap. pyproject.toml keeps these tests out of every other run.
 test-node: .venv/.dev
 	$(BIN)/python -m tests.node.images
@@ -95,6 +98,7 @@ demo: .venv/.demo
 protos: .venv/.dev
 	$(PROTOC) --python_out=proxy --pyi_out=proxy
 
+# This takes a minute after each edit. MYPYC_OPT_LEVEL=0 halves that, and makes slower code.
 build/compiled: hatch_build.py pyproject.toml $(shell find proxy -name '*.py') | .venv/.dev
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ .
