@@ -39,6 +39,8 @@ class Etcd:
         self.members = [Member(self, id_, machine) for machine, id_ in (ids or {1: 1, 2: 2, 3: 3}).items()]
         self.roster = Roster(self.members, self.loop.time)
         self.leader = rng.choice(self.members)
+        self.leaders = [self.leader]
+        """Each so far, in order."""
         self.handing_over = False
         self.full = False
         """The next write is applied, and then refused for want of space."""
@@ -98,6 +100,7 @@ class Etcd:
     def hand_to(self, member):
         self.leader, self.term = member, self.term + 1
         member.leader, member.term = member, self.term
+        self.leaders.append(member)
         self.log("{} leads in term {}", member, self.term)
         self.append()
         self.changed()

@@ -24,6 +24,7 @@ class Witness:
         """By history, the highest term, index and revision that this process has been sent."""
         self._told_apart = {}
         self._blamed = []
+        self._reigns_passed = 0
 
     @property
     def history(self):
@@ -33,7 +34,7 @@ class Witness:
         """Call before the proxy starts again. It can know only what it has had the time to store."""
         # What is stored of a history must at least tell it from one that was never written to.
         self._shown = {etcd: (0, 0, min(revision, 2)) for etcd, (_, _, revision) in self._shown.items()}
-        self._blamed = []
+        self._blamed, self._reigns_passed = [], 0
         if not (
             self._sidecar.settings.state_dir
             and self._sees_members()
@@ -158,6 +159,16 @@ class Witness:
             self._blamed = [member for member in blamed if not member.diverged]
             if self._play.etcd.is_majority(self._blamed):
                 self._complain(f"blamed a healthy majority: {self._blamed}")
+            if record.leader_id:
+                self._named_leader(int(record.leader_id, 16))
+
+    def _named_leader(self, id_):
+        """The proxy may miss a leader, but each that it names must have led after the one before."""
+        ids = [member.id for member in self._play.etcd.leaders]
+        if id_ in ids[self._reigns_passed :]:
+            self._reigns_passed = ids.index(id_, self._reigns_passed)
+        else:
+            self._complain(f"went back to an earlier leader: {id_:x}")
 
     def wrongly_blamed(self):
         """The healthy members that count as diverged, though the majority can be asked."""

@@ -211,6 +211,22 @@ def test_deposed_leader_that_does_not_know_it_gets_no_writes():
     assert story.route(Route.LEADER) == 1
 
 
+@pytest.mark.parametrize("term", [5, 6])  # Status gives the term of the latest entry that was applied.
+def test_older_report_does_not_bring_back_a_replaced_leader(term):
+    story = Story()
+    story.run(3)
+    story.kill(2)
+    story.delay([1, 3], [Probe.READ])
+    story.delay([3])
+    story.said[1] |= {"leader_id": 1, "term": term}
+    story.run(0.1)
+    assert story.cluster.view.leader_id == 1
+
+    story.members[1].liveness.read_failed(by_new_leader=True)
+    story.cluster.refresh(story.now)
+    assert story.cluster.view.leader_id == 0
+
+
 def test_election_alone_leaves_nobody():
     story = Story()
     story.elect(0, 5, among=[1, 2, 3])

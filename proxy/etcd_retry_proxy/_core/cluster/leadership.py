@@ -13,7 +13,8 @@ class Leadership:
     def __init__(self, timing: Timing, now: float) -> None:
         self._timing = timing
         self._started_at = now
-        self._last_leader_id = 0
+        self._last_leader_id = self._named_in_term = 0
+        self._changed_at = NEVER
         self._slow_at = NEVER
         self._gone_at: dict[int, float] = {}
         self.term = 0
@@ -36,6 +37,10 @@ class Leadership:
         self.term = max((member.revisions.term for member in usable), default=self.term)
         self.quorum_at = max([self.quorum_at, *(member.liveness.read_sent_at for member in usable)])
         current = [m for m in usable if m.report.leader_id and m.report.term >= self.term]
+        if now - self._changed_at < self._timing.election:
+            # Whoever named the new leader may be unusable for a moment, which leaves only older reports.
+            last_id, term = self._last_leader_id, self._named_in_term
+            current = [m for m in current if m.report.leader_id == last_id or m.report.term > term]
         latest = max(current, key=lambda m: (m.report.term, m.liveness.status_sent_at), default=None)
         self.leader_id = (latest and latest.report.leader_id) or 0
         self.leader = next(
@@ -43,7 +48,8 @@ class Leadership:
             None,
         )
         replaced_id = 0
-        if self.leader_id not in (0, self._last_leader_id):
+        if latest and self.leader_id != self._last_leader_id:
+            self._named_in_term, self._changed_at = latest.report.term, now
             replaced_id, self._last_leader_id, self._slow_at = self._last_leader_id, self.leader_id, NEVER
         leads_slowly = self.leader is not None and self.leader.latency.leads_slowly(lists, now)
         if leads_slowly and any(member.latency.has_quick_status(now) for member in usable):
