@@ -81,7 +81,8 @@ class Watcher(_StreamUser):
 
     def sent(self, call, now):
         super().sent(call, now)
-        self._judge.failed_over()
+        if call.method == "Watch":  # A read that only tries another member moves nothing.
+            self._judge.failed_over()
 
     def send(self, message):
         response = pb.WatchResponse.FromString(message)
