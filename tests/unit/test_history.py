@@ -605,6 +605,24 @@ def test_provisional_choice_is_not_confirmed_by_its_own_members_or_by_a_restart(
     assert story.run() == "ab"
 
 
+@pytest.mark.parametrize(("accepted", "served"), [("a", "ab"), ("f", "f")])
+def test_provisional_choice_against_an_empty_majority_serves_neither_until_one_is_accepted(accepted, served):
+    story = Story("fab")
+    story.connect(f=foreign())
+    assert story.run() == "f"
+    story.connect(a=Node(1, revision=1, holds_data=False), b=Node(2, revision=1, holds_data=False))
+    assert story.run(2) == ""
+    story.routed.clear()
+    story.lose("ab")
+    story.run()
+    story.connect(a=Node(1, revision=2), b=Node(2, revision=2))
+    story.run()
+    assert not story.routed
+    assert all(f"accept {endpoint}`" in story.advice for endpoint in "af")
+    story.accept(accepted)
+    assert story.run() == served
+
+
 def test_cluster_that_was_seen_empty_is_not_admitted_once_its_revision_has_caught_up():
     story = after_disaster()
     story.connect(**three(revision=1, holds_data=False))

@@ -23,6 +23,7 @@ _WHY_REFUSED: Final = {
     Refusal.SEEN_BESIDE: "it has answered beside the served one, as after a wrong address or a split",
     Refusal.ONE_OF_SEVERAL: "yet another history answers too",
     Refusal.OLD_ANSWERS: "it has no majority, and a member of the served one still answers",
+    Refusal.OUTVOTED: "it answered first, but most endpoints belong to another cluster",
     Refusal.TOO_SOON: "with no majority, that takes {disaster:g} s of silence from the served one",
 }
 _FOR_MISSING_VOTERS: Final = (

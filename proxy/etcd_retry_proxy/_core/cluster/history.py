@@ -71,6 +71,7 @@ class History:
         self._chosen = memory.revision > 0
         self._provisional = memory.provisional or (not self._chosen and (self._pinned or not self.cluster_id))
         """No majority has held the served history yet."""
+        self._outvoted = False
         self._first_answer_at = math.inf
         self._quorum_at = now
         self._admitted: set[Member] = set()
@@ -159,11 +160,12 @@ class History:
     def verdict(self, member: Member) -> Belonging:
         if self.cluster_id not in (None, member.report.cluster_id):
             return Belonging.FOREIGN
-        if member in self._admitted:
+        is_refused = any(member in side for side, _ in self.refused)
+        if member in self._admitted and not is_refused:
             return Belonging.UNDECIDED if member.revisions.latest_is_stale else Belonging.OURS
         if member.id in self.diverged:
             return Belonging.DIVERGED
-        if any(member in side for side, _ in self.refused):
+        if is_refused:
             return Belonging.SPLIT
         if not self.lists(member.id) and member.id in self._admitted_before:
             return Belonging.REMOVED
@@ -356,6 +358,9 @@ class History:
             # A member that has just joined is on nobody's list for a moment.
             if claim.seconds >= self._timing.start_wait:
                 self.refused.append((side, refusal))
+                self._outvoted |= claim.overrules and refusal in (Refusal.EMPTY, Refusal.WAS_EMPTY)
+        if self._provisional and self._outvoted and self._admitted:
+            self.refused.append(([m for m in members if m in self._admitted], Refusal.OUTVOTED))
 
     def _claim(
         self,

@@ -23,6 +23,8 @@ class Refusal(Enum):
     ONE_OF_SEVERAL = auto()
     OLD_ANSWERS = auto()
     TOO_SOON = auto()
+    OUTVOTED = auto()
+    """Of a provisional choice, against an empty majority. Either may be the mistake, so neither is served."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
