@@ -116,7 +116,7 @@ async def proxy(play, *words, endpoints=None, **limits):
         endpoints and tuple(play.member(name).machine for name in endpoints.split(",")),
         lambda sidecar, call, result: play.clients[sidecar].heard(call, result),
         exactly_once=exactly_once,
-        discover=discover or state,
+        discover=discover,
         state_dir=state,
         cluster_id=play.histories[-1].id if pinned else None,
         **({"user": "root", "password": Secret("password")} if login else {}),

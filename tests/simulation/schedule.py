@@ -41,7 +41,7 @@ class _Author:
         """With all members as endpoints, or as `kubeadm-patches` writes it."""
         self.proxies += 1
         local = f"endpoints=m{min(self.proxies, self.size)}"
-        reach = self.any("", "", "state", f"{local} discover", f"{local} state")
+        reach = self.any("", "", "state", f"{local} discover", f"{local} discover state")
         self.say("proxy", reach, self.maybe(0.3, "exactly-once"), *words)
 
     def draw(self, count, *choices):

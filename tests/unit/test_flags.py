@@ -159,7 +159,6 @@ def test_defaults_are_the_documented_ones_on_loopback(read):
         (["--endpoints=,"], "--endpoints is empty"),
         (["--endpoints=localhost:23790"], "would call itself"),
         (["--endpoints=a", "--cert=c"], "--cert is set but --key is not"),
-        (["--endpoints=a", "--state-dir=d"], "--state-dir is set but --discover is not"),
         (["--endpoints=a", "--user=u"], "--password-file"),
         (["--endpoints=http://a:2379", "--cacert=c"], "is plaintext"),
         (["--endpoints=a", "--listen=https://127.0.0.1:1"], "needs --cert-file"),

@@ -58,8 +58,8 @@ def check_folders(settings: Settings) -> Iterator[Finding]:
         existing = next(p for p in (settings.state_dir, *settings.state_dir.parents) if os.path.lexists(p))
         if not _can_write_in(existing):
             yield warning(
-                f"--state-dir '{settings.state_dir}' cannot be written to, so the members will not be "
-                "remembered; give a folder that this user owns"
+                f"--state-dir '{settings.state_dir}' cannot be written to, so a restart will forget the "
+                "members and their history; give a folder that this user owns"
             )
 
 

@@ -69,7 +69,11 @@ FLAGS: Final = (
     ),
     _flag("receipt-prefix", "Where the receipts go.", metavar="PREFIX"),
     _flag("discover", "Also use the client URLs in etcd's member list.", is_flag=True),
-    _flag("state-dir", "A folder in which --discover remembers the members.", type=PATH),
+    _flag(
+        "state-dir",
+        "A folder in which to remember the served history, and the discovered members.",
+        type=PATH,
+    ),
     _flag(
         "move-leader", "Ask a leader that is stalled or slow to hand over to a healthy member.", is_flag=True
     ),

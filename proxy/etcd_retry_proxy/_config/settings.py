@@ -75,8 +75,8 @@ class Settings:
     def _check_pairs(self) -> None:
         for flag, needed in (
             *(("cert", "key"), ("key", "cert"), ("cert_file", "key_file"), ("key_file", "cert_file")),
-            *(("trusted_ca_file", "cert_file"), ("allowed_cn", "trusted_ca_file"), ("state_dir", "discover")),
-            ("client_crl_file", "trusted_ca_file"),
+            ("trusted_ca_file", "cert_file"),
+            *(("allowed_cn", "trusted_ca_file"), ("client_crl_file", "trusted_ca_file")),
         ):
             if getattr(self, flag) and not getattr(self, needed):
                 raise ValueError(f"{_flag(flag)} is set but {_flag(needed)} is not; it needs both")

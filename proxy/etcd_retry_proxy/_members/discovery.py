@@ -35,12 +35,12 @@ class Discovery:
 
     async def run(self) -> None:
         settings, members, cluster = self._members.settings, self._members, self._members.cluster
-        roster, found = None, self._saved.endpoints if self._saved else []
+        roster, found = None, self._saved.endpoints if self._saved and settings.discover else []
         async with asyncio.TaskGroup() as group:
             self._follow(group, found)
             for seed, name in self._names.items():
                 group.create_task(self._keep_fresh(seed, name))
-            if not (settings.discover or self._names):
+            if not (settings.discover or self._names or self._saved):
                 return
             members.listeners.add(self._changed.set)
             while True:

@@ -76,7 +76,7 @@ async def test_old_machines_that_boot_after_a_restore_do_not_take_over(
     cluster = await make_cluster()
     first, *old = cluster.members
     program = tuned(disaster=3)
-    proxy = await make_proxy(cluster, "--discover", f"--state-dir={tmp_path}", program=program)
+    proxy = await make_proxy(cluster, f"--state-dir={tmp_path}", program=program)
     client = await connect(proxy)
     await client.put("key", "saved")
     snapshot = await cluster.snapshot()
