@@ -144,15 +144,16 @@ async def measure(rounds):
             ],
         )
 
+        # Others' writes make the proxy ask for its quiet watches' progress, which it does every 3 s.
         cpu = proxied.front.cpu_seconds()
-        await asyncio.sleep(6)
+        await direct.play(half // 2, seconds=6)
         idle = (proxied.front.cpu_seconds() - cpu) / 6
         rows = [
             [title, *await costs(proxied, rate, idle, max(1, rounds // 4))]
             for title, rate in ((f"{half // 2} requests a second", half // 2), ("Flat out", 0))
         ]
         header = ["Load", "µs for a call", "µs for an event", "Events for each call"]
-        print_table(f"The proxy's CPU, beyond {idle:.3f} cores when idle", header, rows)
+        print_table(f"The proxy's CPU, beyond {idle:.3f} cores for probes and quiet watches", header, rows)
         assert not await proxy.metric("receipt_fallbacks_total"), "some writes went without a receipt"
 
 

@@ -11,7 +11,7 @@ import sys
 import time
 
 from bench.common import front, loadgen, print_table
-from bench.footprint import MEGABYTE, read_list, under
+from bench.footprint import MEGABYTE, read_json_list, read_list, under
 from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.retry.methods import HEALTH_CHECK, PUT, TRANSACTION, WATCH
@@ -44,9 +44,9 @@ class Json:
     def connect(self):
         return self.stack.enter_async_context(Http(self.url))
 
-    async def watch(self, start, end, revision, *, reading):
+    async def watch(self, start, end, revision, *, reading, prev_kv=False):
         http, watcher = await self.connect(), Watcher()
-        create = {"key": b64(start), "range_end": b64(end), "start_revision": revision}
+        create = {"key": b64(start), "range_end": b64(end), "start_revision": revision, "prev_kv": prev_kv}
         await http.open_stream("watch", {"create_request": create})
 
         async def read():
@@ -58,9 +58,7 @@ class Json:
         return watcher
 
     async def list(self, megabytes):
-        http = await self.connect()
-        await http.open_stream("kv/range", {"key": b64("/list/"), "range_end": b64(f"/list/{megabytes:03}")})
-        assert sum([len(data) async for data in http.chunks()]) > megabytes * len(MEGABYTE) * 4 // 3
+        await read_json_list(self.url, megabytes, 0)
 
     async def stall_in_put(self):
         (await self.connect()).send(request("/v3/kv/put", self._put())[:-100])
@@ -87,9 +85,9 @@ class Grpc:
         self.stack.callback(link.abandon)
         return link
 
-    async def watch(self, start, end, revision, *, reading):
+    async def watch(self, start, end, revision, *, reading, prev_kv=False):
         stream = (await self.connect()).stream(WATCH.path, (), None, watcher := Watcher())
-        create = pb.WatchCreateRequest(key=start, range_end=end, start_revision=revision)
+        create = pb.WatchCreateRequest(key=start, range_end=end, start_revision=revision, prev_kv=prev_kv)
         stream.send(pb.WatchRequest(create=create).SerializeToString())
         if not reading:
             stream.pause()
@@ -136,18 +134,43 @@ async def long_list(proxy, clients, etcd):
     return "One list of 200 MB: peak MB", under(proxy.peak_megabytes(), 100), 100
 
 
+async def long_revision(proxy, clients, etcd):
+    for number in range(200):
+        await etcd.put(f"/doomed/{number:03}", MEGABYTE)
+    start = (await etcd.put("/doomed")).header.revision + 1
+    *_, reader = [
+        await clients.watch(b"/doomed/", b"/doomed0", start, reading=last, prev_kv=True)
+        for last in (False, False, True)
+    ]
+    await etcd.delete("/doomed/", prefix=True)
+    await eventually(lambda: reader.size > 200 * len(MEGABYTE))
+    return (
+        "One revision of 200 MB, to a watcher that reads and two that stall: peak MB",
+        under(proxy.peak_megabytes(), 100),
+        100,
+    )
+
+
 async def busy_watchers(proxy, clients, etcd):
-    await loadgen(proxy.url, "seed")
+    ours = await read_among_watchers(proxy.url, clients, etcd)
+    await clients.stack.aclose()
+    direct = await read_among_watchers(etcd.url, type(clients)(etcd.url, clients.stack), etcd)
+    figure = f"{under(ours, 20)} ({direct:.0f} directly)"
+    return "500 watchers get 40 events a second: p99 of another client's read, ms", figure, 20
+
+
+async def read_among_watchers(url, clients, etcd):
+    await etcd.put("/bench/read", b"v" * 1000)
     watchers = [await clients.watch(b"/busy/", b"/busy0", 0, reading=True) for _ in range(500)]
-    reads, events = asyncio.create_task(loadgen(proxy.url, "read", concurrency=1, duration="4s")), 0
+    await eventually(lambda: all(watcher.size for watcher in watchers))
+    reads, events = asyncio.create_task(loadgen(url, "read", concurrency=1, duration="4s")), 0
     began = time.monotonic()
     while not reads.done():
         await etcd.put("/busy/key", bytes(50))
         events += 1
         await asyncio.sleep(began + events / 40 - time.monotonic())
     await eventually(lambda: all(watcher.size > 50 * events for watcher in watchers))
-    slowest = 1000 * reads.result()["p99"]
-    return "500 watchers get 40 events a second: p99 of another client's read, ms", under(slowest, 20), 20
+    return 1000 * reads.result()["p99"]
 
 
 async def odd_bodies(proxy, clients, etcd):
@@ -204,7 +227,7 @@ async def txns(proxy, clients, etcd):
     return "Txns of 100 puts: a second", f"{ours:.0f} ({direct:.0f} directly)", 150
 
 
-CASES = (stalled_watchers, many_lists, long_list, busy_watchers, odd_bodies, uploads, txns)
+CASES = (stalled_watchers, many_lists, long_list, busy_watchers, odd_bodies, uploads, txns, long_revision)
 
 
 async def main(names):
@@ -216,9 +239,10 @@ async def main(names):
         Etcd(cluster.urls[0]) as etcd,
     ):
         etcd.url = cluster.urls[0]
-        for number in range(200):
+        cases = [case for case in CASES if case.__name__ in names or not names]
+        for number in range(200 if {stalled_watchers, many_lists, long_list} & {*cases} else 0):
             await etcd.put(f"/list/{number:03}", MEGABYTE)
-        for case in (case for case in CASES if case.__name__ in names or not names):
+        for case in cases:
             results = []
             for protocol in (Json, Grpc):
                 async with front("proxy", cluster) as proxy, contextlib.AsyncExitStack() as stack:

@@ -15,6 +15,7 @@ from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.retry.methods import RANGE
 from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._transport.native import dial
+from tests.etcd.gateway.client import Http, b64, request
 from tests.support import STEADY_LEADER, Authority, Etcd, get_op
 from tests.support.cluster import Cluster
 from tools import toolchain
@@ -29,6 +30,17 @@ def under(megabytes, goal):
     return f"{megabytes:.0f}" if megabytes <= goal else f"**{megabytes:.0f}, missed**"
 
 
+@contextlib.asynccontextmanager
+async def holding_json(url, watches):
+    """Each quiet watch has a connection of its own."""
+    async with contextlib.AsyncExitStack() as stack:
+        for number in range(watches):
+            http = await stack.enter_async_context(Http(url))
+            await http.open_stream("watch", {"create_request": {"key": b64(f"/bench/quiet/{number}")}})
+            assert (await http.result())["created"]
+        yield
+
+
 async def sizes():
     async with (
         Cluster(toolchain.path("etcd")) as cluster,
@@ -36,8 +48,11 @@ async def sizes():
         front("proxy", cluster) as large,
         holding(usual.url, *SIZES[0]),
         holding(large.url, *SIZES[1]),
+        front("proxy", cluster) as over_json,
+        holding_json(over_json.url, SIZES[1][1]),
     ):
-        proxies = (usual, large)
+        proxies = (usual, large, over_json)
+        shapes = [("gRPC", *SIZES[0]), ("gRPC", *SIZES[1]), ("JSON", SIZES[1][1], SIZES[1][1])]
         before = [proxy.cpu_seconds() for proxy in proxies]
         await asyncio.sleep(IDLE_SECONDS)
         idle = [
@@ -57,10 +72,12 @@ async def sizes():
                 f"{share:.1%}",
                 f"{median(costs[proxy]) / median(costs[usual]):.2f}",
             ]
-            for size, proxy, share in zip(SIZES, proxies, idle, strict=True)
+            for size, proxy, share in zip(shapes, proxies, idle, strict=True)
         ]
     print_table(
-        "Size", ["Connections", "Watches", "MB after load", "Idle CPU", "CPU per write, relative"], rows
+        "Size",
+        ["Watchers speak", "Connections", "Watches", "MB after load", "Idle CPU", "CPU per write, relative"],
+        rows,
     )
 
 
@@ -95,12 +112,19 @@ class Reader:
 async def read_list(url, megabytes, stall_seconds):
     link, reader = dial(parse_endpoint(url)), Reader(stall_seconds)
     await link.connect(10)
-    request = get_op("/list/", range_end=b"/list/%03d" % megabytes).range.SerializeToString()
-    link.call(RANGE.path, (), None, request, reader)
+    asked = get_op("/list/", range_end=b"/list/%03d" % megabytes).range.SerializeToString()
+    link.call(RANGE.path, (), None, asked, reader)
     failure = await reader.ended
     await link.close()
     assert failure is None, failure
     assert reader.size > megabytes * len(MEGABYTE)
+
+
+async def read_json_list(url, megabytes, stall_seconds):
+    async with Http(url) as http:
+        await http.open_stream("kv/range", {"key": b64("/list/"), "range_end": b64(f"/list/{megabytes:03}")})
+        await asyncio.sleep(stall_seconds)
+        assert sum([len(data) async for data in http.chunks()]) > megabytes * len(MEGABYTE) * 4 // 3
 
 
 async def lists():
@@ -114,40 +138,64 @@ async def lists():
                     await direct.put(f"/list/{number:03}", MEGABYTE)
             rows = []
             for name, count, megabytes, stall_seconds in (
+                ("At rest", 0, 0, 0),
                 ("One list of 400 MB", 1, 400, 0),
                 ("The same, to a reader that stalls", 1, 400, STALL_SECONDS),
                 ("Ten lists of 100 MB", 10, 100, 0),
                 ("200 lists of 3 MB", 200, 3, 0),
             ):
-                async with Proxy(cluster.endpoints, *identity.client_flags, listen="unix") as started:
-                    proxy = Front(started.url, started.process.pid)
-                    if not rows:
-                        rows.append(["At rest", under(proxy.megabytes(), 55 * 1.048576), "58 (55 MiB)"])
-                    await asyncio.gather(
-                        *(read_list(proxy.url, megabytes, stall_seconds) for _ in range(count))
-                    )
-                    rows.append([name, under(proxy.peak_megabytes(), 150), 150])
-    print_table("Memory for lists", ["Case", "Peak MB", "Target"], rows)
+                cells, goal = [], 150 if count else 58
+                for read in (read_list, read_json_list):
+                    async with Proxy(cluster.endpoints, *identity.client_flags, listen="unix") as proxy:
+                        await asyncio.gather(
+                            *(read(proxy.url, megabytes, stall_seconds) for _ in range(count))
+                        )
+                        cells.append(under(Front(proxy.url, proxy.process.pid).peak_megabytes(), goal))
+                rows.append([name, *cells, goal])
+    print_table("Peak MB for lists", ["Case", "gRPC", "JSON", "Target"], rows)
 
 
-async def puts_to_frozen_etcd(name, connections):
+async def refused_over_grpc(url, member, connections):
     async with contextlib.AsyncExitStack() as stack:
-        cluster = await stack.enter_async_context(Cluster(toolchain.path("etcd"), 1, flags=STEADY_LEADER))
-        proxy = await stack.enter_async_context(front(name, cluster))
-        clients = [await stack.enter_async_context(Etcd(proxy.url)) for _ in range(connections)]
+        clients = [await stack.enter_async_context(Etcd(url)) for _ in range(connections)]
         await asyncio.gather(*(client.put("warm") for client in clients))
-        cluster.members[0].freeze()
+        member.freeze()
         puts = (clients[number % connections].put(f"{number}", MEGABYTE, timeout=8) for number in range(600))
-        codes = Counter(error.code().name for error in await asyncio.gather(*puts, return_exceptions=True))
-        refused = codes["RESOURCE_EXHAUSTED"]
-        return [name, connections, under(proxy.peak_megabytes(), 320), 320, refused]
+        return Counter(error.code().name for error in await asyncio.gather(*puts, return_exceptions=True))[
+            "RESOURCE_EXHAUSTED"
+        ]
+
+
+async def refused_over_json(url, member, connections):
+    """HTTP/1.1 needs a connection for each open call."""
+    put = request("/v3/kv/put", {"key": b64("key"), "value": b64(MEGABYTE)}, headers={"Grpc-Timeout": "8S"})
+
+    async def status():
+        async with Http(url) as http:
+            http.send(put)
+            return (await http.reply()).status
+
+    async with Http(url) as http:
+        await http.call("kv/put", {"key": b64("warm")})
+    member.freeze()
+    return (await asyncio.gather(*(status() for _ in range(connections)))).count(429)
 
 
 async def frozen():
-    rows = [
-        await puts_to_frozen_etcd(name, count) for name in ("proxy", "exactly-once") for count in (1, 100)
-    ]
-    header = ["Mode", "Connections", "Peak MB", "Target", "Refused at once"]
+    rows = []
+    for name in ("proxy", "exactly-once"):
+        for protocol, send, connections in (
+            ("gRPC", refused_over_grpc, 1),
+            ("gRPC", refused_over_grpc, 100),
+            ("JSON", refused_over_json, 600),
+        ):
+            async with (
+                Cluster(toolchain.path("etcd"), 1, flags=STEADY_LEADER) as cluster,
+                front(name, cluster) as proxy,
+            ):
+                refused = await send(proxy.url, cluster.members[0], connections)
+                rows.append([name, protocol, connections, under(proxy.peak_megabytes(), 320), 320, refused])
+    header = ["Mode", "Protocol", "Connections", "Peak MB", "Target", "Refused at once"]
     print_table("600 puts of 1 MB to a frozen etcd", header, rows)
 
 

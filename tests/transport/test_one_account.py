@@ -8,6 +8,7 @@ import pytest
 
 from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.address import parse_listener
+from etcd_retry_proxy._core.rpc import Unfinished
 from etcd_retry_proxy._gateway import Gateway
 from etcd_retry_proxy._gateway import api_pb2 as api
 from etcd_retry_proxy._gateway.share import Share
@@ -77,6 +78,29 @@ async def test_what_a_json_watcher_has_not_read_counts_toward_cutting(service, s
     assert account.replies.bytes - before > 2 * len(reply)
     assert len((await http.result())["events"]) == 20
     await soon(lambda: client.writable and account.replies.bytes == before)
+
+
+@pytest.mark.parametrize(("count", "is_one_chunk"), [(4, True), (5, False)])
+async def test_watchs_message_in_parts_is_one_line_and_if_short_one_chunk(
+    service, start, count, is_one_chunk
+):
+    http = await start(Http(service))
+    http.send(request("/v3/watch", {"create_request": {}}))
+    part = api.WatchReply(events=[{"kv": {"value": bytes(1_000_000)}}]).SerializeToString()
+    last = api.WatchReply(events=[{"kv": {"key": b"k"}}]).SerializeToString()
+    client = (await service.next()).client
+    client.send(Unfinished(part, (count - 1) * len(part) + len(last)))
+    for _ in range(count - 1):
+        client.send(part)
+    client.send(last)
+    client.send(last)
+    await http.head()
+    chunks = [await http.chunk()]
+    while not chunks[-1].endswith(b"\n"):
+        chunks.append(await http.chunk())
+    assert len(json.loads(b"".join(chunks))["result"]["events"]) == count + 1
+    assert (len(chunks) == 1) == is_one_chunk
+    assert len((await http.result())["events"]) == 1
 
 
 @pytest.mark.parametrize("breaks", [False, True])

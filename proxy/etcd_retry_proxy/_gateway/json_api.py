@@ -30,6 +30,7 @@ _METADATA_BY_HEADER: Final = {
 _TIMEOUT: Final = re.compile(r"([0-9]{1,18})([HMSmun])")
 _SECONDS_BY_UNIT: Final = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 _LONGEST_TIMEOUT_SECONDS: Final = 365 * 24 * 3600
+_ONE_CHUNK_BYTES: Final = 4 << 20
 _SHORT_BYTES: Final = 1 << 10
 """A request of this size is little more work than a gRPC call, and waits for no turn."""
 
@@ -181,10 +182,16 @@ async def _send_line(route: Route, reply: bytes, exchange: Exchange) -> None:
 async def _send_line_in_parts(
     route: Route, start: Unfinished, parts: AsyncIterator[bytes], exchange: Exchange
 ) -> None:
-    """Its length in JSON is not known before its end, so it takes many chunks."""
-    response, encoder = exchange.response, Encoder(route.reply, len(start) + start.missing, in_order=False)
+    """Its length in JSON is not known before its end, so a long one takes many chunks."""
+    response, size, missing = exchange.response, len(start) + start.missing, start.missing
     part: bytes = start
-    missing = start.missing
+    while missing and size <= _ONE_CHUNK_BYTES:
+        part += await anext(parts)
+        missing = size - len(part)
+    if not missing:
+        await _send_line(route, part, exchange)
+        return
+    encoder = Encoder(route.reply, size, in_order=False)
     response.is_stream = False  # No error can be told inside a line.
     response.send_chunk(b'{"result":')
     while True:
