@@ -1,6 +1,7 @@
 """One HTTP/1.1 connection: answers its requests one after another, in a task that ends with it."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import Final, cast
 
@@ -31,6 +32,7 @@ class Connection(asyncio.Protocol):
         self._open_connections = open_connections
         self._response: Response | None = None
         self._stopping = False
+        self._idle_since = time.monotonic()
         self._abort_timer: asyncio.TimerHandle | None = None
         self.closed = asyncio.Event()
 
@@ -67,14 +69,14 @@ class Connection(asyncio.Protocol):
     def owes_a_reply(self) -> bool:
         if self._response is not None:
             return not self._response.is_open_ended
-        return self._transport.get_write_buffer_size() > 0
+        is_in_use = time.monotonic() - self._idle_since < self._limits.next_request_seconds
+        return is_in_use or self._transport.get_write_buffer_size() > 0
 
-    def stop_after_this_request(self) -> None:
+    def stop_after_next_reply(self) -> None:
+        """A close that no reply has announced could cross a request, which would fail."""
         self._stopping = True
-        if self._response is None:
-            self._task.cancel()
-        else:
-            self._response.keep_alive = False
+        if self._response is not None:
+            self._response.announce_close()
 
     def stop_now(self) -> None:
         self._task.cancel()
@@ -90,7 +92,7 @@ class Connection(asyncio.Protocol):
 
     async def _serve(self) -> None:
         try:
-            while not self._stopping and await self._serve_one(await self._next_head()):
+            while await self._serve_one(await self._next_head()):
                 pass
         except BadHttp as error:
             (self._response or Response(_UNREADABLE, self._peer)).give_up(error.answer)
@@ -111,6 +113,8 @@ class Connection(asyncio.Protocol):
         """Whether the connection can carry another request."""
         body = Body(head, self._peer, self._limits)
         response = self._response = Response(head, self._peer)
+        if self._stopping:
+            response.announce_close()
         try:
             await self._answer(
                 Exchange(head, body, response, self._trusted, self._limits, self._share, self._client)
@@ -127,7 +131,7 @@ class Connection(asyncio.Protocol):
             raise
         finally:
             body.close()
-        self._response = None
+        self._response, self._idle_since = None, time.monotonic()
         if not body.complete:
             await self._peer.linger()
             return False

@@ -120,6 +120,11 @@ class Response:
         self._head, self._peer = head, peer
         self._begun = self._ended = self._in_chunk = False
 
+    def announce_close(self) -> None:
+        """Make this the connection's last reply, unless its head has already promised another."""
+        if not self._begun:
+            self.keep_alive = False
+
     def send(self, answer: Answer) -> None:
         head = self._head_of(answer, f"Content-Length: {len(answer.body)}")
         self._peer.write(head if self._head.method == "HEAD" else head + answer.body)

@@ -33,9 +33,9 @@ class Gateway:
         return Connection(self._answer, trusted, self._limits, self._share, self._connections)
 
     def stop_accepting(self) -> None:
-        """Take no new request. Open ones go on."""
+        """Have each connection close after its next reply."""
         for connection in self._connections:
-            connection.stop_after_this_request()
+            connection.stop_after_next_reply()
 
     async def drain(self) -> None:
         """Return when every client has its reply, but for streams and waiting locks."""

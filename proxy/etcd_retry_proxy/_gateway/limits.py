@@ -19,6 +19,8 @@ class Limits:
     """Each costs far more time and memory than the two bytes that it takes to send."""
     idle_seconds: float = 600
     """Long, since a client whose request crosses our close sees an error."""
+    next_request_seconds: float = 0.25
+    """How long after a reply a shutdown waits for the next request, whose reply can announce the close."""
     request_seconds: float = 60
     stall_seconds: float = 60
     """How long a client may leave a reply unread. A stream may be left for ever, as on a member."""
