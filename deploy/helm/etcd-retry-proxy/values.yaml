@@ -32,6 +32,7 @@ listener:
 
 exactlyOnce: false
 receiptPrefix: /etcd-retry-proxy/
+moveLeader: false
 retryWindow: 10s
 maxRequestBytes: 16Mi
 maxHeldCalls: 4096

@@ -22,6 +22,7 @@ EVERYTHING = {
         "passwordSecret": "etcd-password",
     },
     "listener": {"crlSecret": "revoked", "allowedCN": ["one: #two", 'a "$(HOME)"']},
+    "moveLeader": True,
     "retryWindow": 0,
     "maxHeldCalls": 1_000_000,
     "maxHeldBytes": "2047Mi",
@@ -54,6 +55,8 @@ async def test_defaults_are_safe(tmp_path):
     assert [listener.scheme for listener in settings.listen] == ["https"]
     assert settings.trusted_ca_file
     assert not settings.allow_unauthenticated_clients
+    assert not settings.move_leader
+    assert settings.state_dir
     assert objects["Deployment"]["spec"]["replicas"] == 2
     assert container_of(objects)["image"].endswith(f":{VERSION}")
     [rule] = objects["NetworkPolicy"]["spec"]["ingress"]
@@ -77,6 +80,7 @@ async def test_every_value_reaches_serve_as_it_was_typed(tmp_path):
     assert settings.client_crl_file
     assert settings.discover
     assert settings.exactly_once
+    assert settings.move_leader
 
 
 @pytest.mark.parametrize(("secret", "scheme"), [("", "http"), ("serving", "https")])

@@ -271,6 +271,7 @@ async def test_the_charts_command_serves_only_clients_with_a_certificate(
         "/etc/listener/ca.crt": server.ca,
         "/etc/listener/tls.crt": server.cert,
         "/etc/listener/tls.key": server.key,
+        "/var/lib/etcd-retry-proxy": tmp_path / "state",
     }
     [container] = (await render(tmp_path, {}))["Deployment"]["spec"]["template"]["spec"]["containers"]
     flags = []

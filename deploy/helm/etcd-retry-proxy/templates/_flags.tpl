@@ -5,6 +5,7 @@
   (print "--endpoints=" (include "etcd-retry-proxy.endpoints" $v.etcd))
   (print "--listen=" (ternary "http" "https" (empty $v.listener.tlsSecret)) "://0.0.0.0:23790")
   "--metrics-listen=0.0.0.0:23791"
+  "--state-dir=/var/lib/etcd-retry-proxy"
   (print "--retry-window=" $v.retryWindow)
   (print "--max-request-bytes=" (include "etcd-retry-proxy.size" (list "maxRequestBytes" $v.maxRequestBytes)))
   (print "--max-held-calls=" (int $v.maxHeldCalls))
@@ -26,7 +27,7 @@
     {{- $flags = append $flags (print "--cluster-id=" .) -}}
   {{- end -}}
   {{- if .discover -}}
-    {{- $flags = concat $flags (list "--discover" "--state-dir=/var/lib/etcd-retry-proxy") -}}
+    {{- $flags = append $flags "--discover" -}}
   {{- end -}}
   {{- if ne (empty .user) (empty .passwordSecret) -}}
     {{- fail "etcd.user and etcd.passwordSecret go together" -}}
@@ -60,6 +61,10 @@
     {{- fail "receiptPrefix would mix receipts with data; expected one like /etcd-retry-proxy/" -}}
   {{- end -}}
   {{- $flags = concat $flags (list "--exactly-once" (print "--receipt-prefix=" $v.receiptPrefix)) -}}
+{{- end -}}
+
+{{- if $v.moveLeader -}}
+  {{- $flags = append $flags "--move-leader" -}}
 {{- end -}}
 
 {{- /* The kubelet would expand $(NAME). */ -}}
