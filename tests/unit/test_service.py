@@ -134,13 +134,13 @@ async def test_calls_that_have_ended_are_freed_without_the_cycle_collector(serve
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("where", ["next_step", "answered"])
+@pytest.mark.parametrize("where", ["woke", "answered"])
 async def test_bug_ends_one_call_and_its_text_is_not_logged(served, monkeypatch, where):
     real = getattr(Delivery, where)
 
     def crash(delivery, *arguments):
-        if b"secret" in delivery.request:
-            raise ValueError(delivery.request)
+        if b"secret" in delivery._body:
+            raise ValueError(delivery._body)
         return real(delivery, *arguments)
 
     monkeypatch.setattr(Delivery, where, crash)

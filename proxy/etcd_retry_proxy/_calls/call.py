@@ -8,11 +8,9 @@ import math
 
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
-from etcd_retry_proxy._core.cluster.latency import LONG_REPLY_BYTES
-from etcd_retry_proxy._core.cluster.past_writes import LARGE_WRITE_BYTES
-from etcd_retry_proxy._core.header import header_of
-from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.retry.delivery import Attempt, Delivery, Wait
+from etcd_retry_proxy._core.retry import methods
+from etcd_retry_proxy._core.retry.delivery import Delivery
+from etcd_retry_proxy._core.retry.steps import Attempt, Fail, Measure, Report, Request, Step, Wait
 from etcd_retry_proxy._core.rpc import Failure, Metadata, Reply
 from etcd_retry_proxy._members.links import QUORUM_READ, MemberLinks
 from etcd_retry_proxy._ports import StreamSink, Upstream, UpstreamStream
@@ -26,6 +24,9 @@ class Asker:
     def answer(self, result: Reply | Failure) -> None:
         raise NotImplementedError
 
+    def fail(self, step: Fail) -> None:
+        self.answer(step.failure)
+
     def stuck(self) -> None:
         """Attempts are open, and none is likely to be answered. This may be said more than once."""
 
@@ -37,21 +38,30 @@ class Asker:
 
 
 class Call:
-    __slots__ = ("_asker", "_context", "_open", "_timer", "delivery", "started_at")
+    __slots__ = ("_asker", "_context", "_delivery", "_may_hedge", "_open", "_timer", "request", "started_at")
 
-    def __init__(self, context: Context, delivery: Delivery, asker: Asker) -> None:
+    def __init__(
+        self,
+        context: Context,
+        request: Request,
+        asker: Asker,
+        attempt_seconds: float | None = None,
+        passed_over: tuple[int, ...] = (),
+    ) -> None:
         self._context = context
-        self.delivery = delivery
+        self.request = request
+        self._delivery = Delivery(context.world, request, attempt_seconds, passed_over)
         self._asker: Asker | None = asker
         """None once the call has ended."""
         self._open: list[Sent] = []
         self._timer: asyncio.TimerHandle | None = None
+        self._may_hedge = False
 
     def start(self, now: float) -> None:
         """The asker may be answered before this returns."""
         self.started_at = now
         self._context.calls.add(self)
-        self._advance(now)
+        self._wake(now)
 
     def cancel(self) -> None:
         if self._asker is not None:
@@ -60,123 +70,123 @@ class Call:
     # Events from `OpenCalls`
 
     def wake(self) -> None:
-        self._advance(self._context.now())
+        self._wake(self._context.now())
 
     def sweep(self, sent_before: float, waits: Waits) -> bool:
-        delivery = self.delivery
+        plan = self.request.plan
         for sent in self._open:
             attempt = sent.attempt
-            if attempt.sent_at < sent_before and (attempt.is_check or delivery.plan.quick):
-                key = sent.links, delivery.plan.is_quick_write
+            if attempt.sent_at < sent_before and (attempt.is_check or plan.quick):
+                key = sent.links, plan.is_quick_write
                 waits[key] = min(attempt.sent_at, waits.get(key, math.inf))
-        return delivery.may_hedge
+        return self._may_hedge and bool(self._open)
 
     # Events from a member
 
     def answered(self, sent: "Sent", reply: bytes) -> None:
-        now, delivery, attempt = self._context.now(), self.delivery, sent.attempt
+        now, asker = self._context.now(), self._asker
         try:
-            if (header := header_of(reply)) is not None and (fault := delivery.fault_in(attempt, header)):
-                self.failed(sent, fault)
-                return
             self._open.remove(sent)
-            delivery.answered(attempt, reply, now)
-            if len(reply) > LONG_REPLY_BYTES:
-                self._context.members.long_reply(attempt.sent_at, len(reply))
-            if header is not None:
-                # First, so that the caller's next read is checked against this revision.
-                plan = delivery.plan
-                if plan.is_quick_write and len(delivery.request) > LARGE_WRITE_BYTES:
-                    self._context.members.large_write(attempt.member)
-                seconds = now - attempt.sent_at if plan.quick else None
-                self._context.members.answered(attempt.member, header, seconds, write=plan.is_quick_write)
+            self._take(self._delivery.answered(sent.attempt, reply, now), now)
         except Exception as error:
-            self._broke(error)
-        self._advance(now)
+            self._broke(error, asker)
 
     def failed(self, sent: "Sent", failure: Failure) -> None:
-        now, members, member = self._context.now(), self._context.members, sent.attempt.member
+        now, asker = self._context.now(), self._asker
         try:
             self._open.remove(sent)
-            verdict = self.delivery.failed(sent.attempt, failure, now)
-            if failure is outcomes.STALE_REPLY:
-                members.answered_stale(member)
-            elif verdict.retryable and not verdict.at_once:
-                members.attempt_failed(member, verdict)
+            self._take(self._delivery.failed(sent.attempt, failure, now), now)
         except Exception as error:
-            self._broke(error)
-        self._advance(now)
+            self._broke(error, asker)
 
     def long_reply(self, sent: "Sent", size: int, start: bytes, rest: UpstreamStream) -> StreamSink | None:
-        delivery, attempt, header = self.delivery, sent.attempt, header_of(start)
-        if not delivery.may_reply_in_parts or header is None or self._asker is None:
+        now, asker, sink = self._context.now(), self._asker, None
+        if asker is None or (step := self._delivery.reply_began(sent.attempt, start, size, now)) is None:
             return None
-        if fault := delivery.fault_in(attempt, header):
+        if not isinstance(step, Measure):
             rest.cancel()
-            self.failed(sent, fault)
-            return None
-        sink = self._asker.take_long_reply(sent.links, size, start, rest)
-        if sink is not None:
+            self._open.remove(sent)
+            try:
+                self._take(step, now)
+            except Exception as error:
+                self._broke(error, asker)
+        elif (sink := asker.take_long_reply(sent.links, size, start, rest)) is not None:
             self.hand_over(sent)
-            self._context.members.long_reply(attempt.sent_at, size)
-            self._context.members.answered(attempt.member, header, None, write=False)
+            self._measure(step)
         return sink
 
     def hand_over(self, sent: "Sent") -> None:
         """End the call, and leave this attempt open for someone else to read."""
         now = self._context.now()
         self._open.remove(sent)
-        self.delivery.answered(sent.attempt, b"", now)
+        self._delivery.handed_over(sent.attempt, now)
         self._end(now)
 
     # Steps
 
-    def _advance(self, now: float) -> None:
+    def _wake(self, now: float) -> None:
+        if (asker := self._asker) is not None:
+            try:
+                self._take(self._delivery.woke(now), now)
+            except Exception as error:
+                self._broke(error, asker)
+
+    def _take(self, step: Step, now: float) -> None:
         asker = self._asker
-        if asker is None:
-            return
+        assert asker is not None
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        try:
-            step = self.delivery.next_step(now)
-            if isinstance(step, Attempt):
-                self._send(step)
-                if step.member.ejected:
-                    self._advance(now)  # No event will come to say that it is stuck.
-            elif isinstance(step, Wait):
-                if step.until < math.inf:
-                    self._timer = self._context.loop.call_at(step.until, self.wake)
-                if step.stuck:
-                    asker.stuck()
-            else:
-                self._end(now)
-                asker.answer(step)
-        except Exception as error:
-            self._broke(error, asker)
+        if isinstance(step, Attempt):
+            self._send(step)
+            if step.member.ejected:
+                self._wake(now)  # No event will come to say that it is stuck.
+        elif isinstance(step, Measure):
+            self._measure(step)  # First, so that the caller's next read is checked against this revision.
+            self._wake(now)
+        elif isinstance(step, Reply):
+            self._end(now)
+            asker.answer(step)
+        elif isinstance(step, Report):
+            self._context.report(step)
+            self._wake(now)
+        elif isinstance(step, Wait):
+            self._may_hedge = step.may_hedge
+            if step.until < math.inf:
+                self._timer = self._context.loop.call_at(step.until, self.wake)
+            if step.stuck:
+                asker.stuck()
+        else:
+            self._end(now)
+            asker.fail(step)
+
+    def _measure(self, step: Measure) -> None:
+        members, member = self._context.members, step.attempt.member
+        if step.long_bytes:
+            members.long_reply(step.attempt.sent_at, step.long_bytes)
+        if step.header is not None:
+            if step.is_large_write:
+                members.large_write(member)
+            members.answered(member, step.header, step.seconds, self.request.plan.is_quick_write)
 
     def _send(self, attempt: Attempt) -> None:
-        if self.delivery.plan.may_be_long:
-            self._context.members.list_sent(self, attempt.sent_at)
-        links = self._context.members.links_of(attempt.member)
-        stats, endpoint = self.delivery.stats, attempt.member.endpoint
-        if endpoint not in stats.endpoints:
-            stats.endpoints += (endpoint,)
-        metadata = links.metadata_for(self.delivery.caller, needs_leader=attempt.needs_leader)
-        if not attempt.is_check:
-            self._send_request(attempt, links, metadata)
+        members, self._may_hedge = self._context.members, attempt.may_hedge
+        if self.request.plan.may_be_long:
+            members.list_sent(self, attempt.sent_at)
+        links = members.links_of(attempt.member)
+        metadata = links.metadata_for(self.request.caller, needs_leader=attempt.needs_leader)
+        if attempt.body is not None:
+            self._send_request(attempt, attempt.body, links, metadata)
             return
         sent = Sent(self, attempt, links)
         sent.upstream = links.calls.call(methods.RANGE.path, metadata, attempt.deadline, QUORUM_READ, sent)
         self._open.append(sent)
 
-    def _send_request(self, attempt: Attempt, links: MemberLinks, metadata: Metadata) -> None:
-        delivery, sent = self.delivery, Sent(self, attempt, links)
-        sent.upstream = links.calls.call(
-            delivery.method.path, metadata, attempt.deadline, delivery.request, sent
-        )
+    def _send_request(self, attempt: Attempt, body: bytes, links: MemberLinks, metadata: Metadata) -> None:
+        sent = Sent(self, attempt, links)
+        sent.upstream = links.calls.call(self.request.method.path, metadata, attempt.deadline, body, sent)
         self._open.append(sent)
-        if delivery.needs_this_answer:
+        if attempt.keep_open:
             sent.upstream.keep_open()
 
     def _end(self, now: float) -> None:
@@ -187,13 +197,13 @@ class Call:
             self._timer = None
         while self._open:
             self._open.pop().upstream.cancel()
-        if self.delivery.plan.may_be_long:
+        if self.request.plan.may_be_long:
             self._context.members.list_ended(self)
-        self.delivery.ended(now)
+        self._delivery.ended(now)
 
-    def _broke(self, error: Exception, asker: Asker | None = None) -> None:
-        failure = self._context.report_bug(error, self.delivery.method.name)
-        if asker := asker or self._asker:
+    def _broke(self, error: Exception, asker: Asker | None) -> None:
+        failure = self._context.report_bug(error, self.request.method.name)
+        if asker is not None:
             self.cancel()
             asker.answer(failure)
 

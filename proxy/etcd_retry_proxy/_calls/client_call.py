@@ -8,9 +8,9 @@ from etcd_retry_proxy._calls.meter import ByteCount, Meter
 from etcd_retry_proxy._calls.relay import Relay
 from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import outcomes
-from etcd_retry_proxy._core.retry.delivery import Delivery
 from etcd_retry_proxy._core.retry.methods import Method
 from etcd_retry_proxy._core.retry.patience import why_cancelled
+from etcd_retry_proxy._core.retry.steps import Request
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
 from etcd_retry_proxy._core.versions import with_version_at_most
 from etcd_retry_proxy._members.links import MemberLinks
@@ -65,12 +65,11 @@ class ClientCall(Asker):
         request, self.request = self.request, b""
         return request
 
-    def forward(self, request: bytes, now: float) -> None:
+    def forward(self, body: bytes, now: float) -> None:
         """Send it under the default rules."""
-        context, method = self.context, self.method
-        plan = method.plan_for(request)
-        delivery = Delivery(context.world, method, plan, request, self.caller, self.arrived_at, self.stats)
-        call = self.work = Call(context, delivery, self)
+        method = self.method
+        request = Request(method, method.plan_for(body), body, self.caller, self.arrived_at, self.stats)
+        call = self.work = Call(self.context, request, self)
         call.start(now)
 
     def answer(self, result: Reply | Failure) -> None:

@@ -11,7 +11,8 @@ from etcd_retry_proxy._core.records import Emit, Problem
 from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget
 from etcd_retry_proxy._core.retry.delivery import World
 from etcd_retry_proxy._core.retry.fallbacks import Fallbacks
-from etcd_retry_proxy._core.retry.outcomes import BUG
+from etcd_retry_proxy._core.retry.outcomes import BUG, Verdict
+from etcd_retry_proxy._core.retry.steps import Report
 from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.members import Members
 
@@ -46,6 +47,14 @@ class Context:
         timing = self.settings.timing
         window = max(self.settings.retry_window or timing.longest_election, timing.longest_overdue)
         return self.now() - self.members.cluster.view.quorum_at < window
+
+    def report(self, step: Report) -> None:
+        if step.finding is None:
+            self.members.answered_stale(step.member)
+        elif isinstance(step.finding, Verdict):
+            self.members.attempt_failed(step.member, step.finding)
+        else:
+            self.members.answered(step.member, step.finding, None)
 
     def report_bug(self, error: Exception, where: str) -> Failure:
         """A bug ends one call, with the returned failure, and not the connection that the call shares."""

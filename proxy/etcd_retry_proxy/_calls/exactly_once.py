@@ -13,11 +13,12 @@ from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._core.metadata import has_token
 from etcd_retry_proxy._core.records import CallEnded, Emit, ReceiptSkipped, Record, Retried, WriteDoubted
 from etcd_retry_proxy._core.retry import methods, outcomes, receipts
-from etcd_retry_proxy._core.retry.delivery import Delivery, Hold
+from etcd_retry_proxy._core.retry.delivery import Hold
 from etcd_retry_proxy._core.retry.patience import inquiry_limit, limit_of
 from etcd_retry_proxy._core.retry.receipts import Skip, Slot, Write
 from etcd_retry_proxy._core.retry.settling import Copy, ReadBack, SendAgain, SendBare, Settle, Step
 from etcd_retry_proxy._core.retry.slots import OWN_TXN, without_a_slot
+from etcd_retry_proxy._core.retry.steps import Fail, Request
 from etcd_retry_proxy._core.rpc import Failure, Reply, RpcError
 from etcd_retry_proxy._members.slots import SlotKeeper
 
@@ -110,20 +111,18 @@ class _ReceiptedWrite(Asker):
         attempt_id = b"%016x" % context.random.getrandbits(64)
         copy = self._copy = Copy(self._write, slot, attempt_id, self._lost_slots)
         method, plan = _AS_TXN[client.method], methods.WRAPPED_WRITE
-        delivery = Delivery(
-            context.world, method, plan, copy.request, client.caller, client.arrived_at, client.stats
-        )
-        call = self._call = Call(context, delivery, self)
+        request = Request(method, plan, copy.begin(), client.caller, client.arrived_at, client.stats)
+        call = self._call = Call(context, request, self)
         call.start(now)
 
     def answer(self, result: Reply | Failure) -> None:
-        copy, call = self._copy, self._call
-        if copy is None or call is None or result is outcomes.BUG:
-            self._take(outcomes.BUG)
-        elif isinstance(result, Reply):
-            self._take(copy.answered(result.body))
-        else:
-            self._take(copy.failed(result, in_doubt=call.delivery.ledger.in_doubt))
+        """Only a bug's failure comes here, and not to `fail`."""
+        copy = self._copy
+        self._take(copy.answered(result.body) if copy and isinstance(result, Reply) else outcomes.BUG)
+
+    def fail(self, step: Fail) -> None:
+        assert self._copy is not None
+        self._take(self._copy.failed(step.failure, in_doubt=step.in_doubt))
 
     def stuck(self) -> None:
         assert self._copy is not None
@@ -156,9 +155,10 @@ class _ReceiptedWrite(Asker):
         if inquiry is not None:
             self._inquiry = None
             inquiry.cancel()
-        if copy.was_in_doubt:
-            self._context.emit(WriteDoubted(self._client.method.name, copy.resolution))
-        self._keeper.give_back(copy.slot, copy.reusable_value, was_lost=copy.slot_was_lost)
+        step = copy.ended()
+        if step.resolution is not None:
+            self._context.emit(WriteDoubted(self._client.method.name, step.resolution))
+        self._keeper.give_back(step.slot, step.value, was_lost=step.was_lost)
 
     def _send_again(self, step: SendAgain) -> None:
         context, client, now = self._context, self._client, self._context.now()

@@ -6,7 +6,7 @@ from typing import Final
 
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._calls.context import Context
-from etcd_retry_proxy._core.admission import Admission
+from etcd_retry_proxy._core.admission import Admission, Start
 from etcd_retry_proxy._core.records import Overloaded, Shed
 from etcd_retry_proxy._core.retry.outcomes import HOLD_FULL
 
@@ -32,15 +32,11 @@ class Intake:
             self._context.emit(Shed("held_bytes"))
             call.answer(HOLD_FULL)
             return
-        if not admission.allowance:
-            deadline = call.caller.deadline
-            admission.wait(call, None if deadline is None else deadline - now, now)
-            return
-        admission.allowance -= 1
-        # A turn is timed only once its allowance is spent, so that a trickle of calls pays nothing for it.
-        if not admission.allowance:
-            self._end_turn_soon(now)
-        self._start(call, now)
+        step = admission.arrived(call, call.caller.deadline, now)
+        if step is not None:
+            if step is Start.AS_THE_LAST:
+                self._end_turn_soon(now)
+            self._start(call, now)
 
     def _end_turn_soon(self, began_at: float) -> None:
         if pause := self._admission.pause_seconds(self._context.unanswered):
@@ -50,10 +46,10 @@ class Intake:
 
     def _turn_ended(self, began_at: float) -> None:
         context, now = self._context, self._context.now()
-        started, refused = self._admission.turn_ended(now - began_at, now)
+        started, refused, is_spent = self._admission.turn_ended(now - began_at, now)
         # Refusals come first, or the choice of a pause would count those calls as in flight.
         counts = Counter([call.method.name for call in refused if call.refuse(HOLD_FULL)])
-        if not self._admission.allowance:
+        if is_spent:
             self._end_turn_soon(now)
         for call in started:
             if call.responder is not None:

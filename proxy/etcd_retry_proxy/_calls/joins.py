@@ -9,20 +9,10 @@ from google.protobuf.message import DecodeError
 from etcd_retry_proxy._calls.awaiting import deliver
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.records import CallEnded, Resolution, WriteDoubted
-from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.retry.delivery import Delivery
-from etcd_retry_proxy._core.retry.membership import (
-    Ask,
-    Change,
-    EndTurn,
-    FollowUp,
-    Join,
-    Pause,
-    Result,
-    Step,
-    TakeTurn,
-)
+from etcd_retry_proxy._core.records import CallEnded
+from etcd_retry_proxy._core.retry import methods
+from etcd_retry_proxy._core.retry.membership import Ask, Change, FollowUp, Join, Pause, Step, TakeTurn
+from etcd_retry_proxy._core.retry.steps import Fail, Request
 from etcd_retry_proxy._core.rpc import Failure, Reply, RpcError
 from etcd_retry_proxy._members.links import catch_up
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -38,106 +28,71 @@ class _JoinCall:
         self._context = client.context
         self._turn = turn
         self._has_turn = False
-        self._size = len(client.request)
-        self._join = Join(Change(client.method, client.take_request()), client.stats, client.context.emit)
+        change = Change(client.method, client.take_request())
+        self._join = Join(client.context.world, change, client.caller.deadline, client.stats)
 
     async def run(self) -> None:
         context, client, stats = self._context, self._client, self._client.stats
-        result: Reply | Failure = outcomes.OUTCOME_UNKNOWN
+        step = self._join.begin(context.settings.join_window, context.now())
         try:
-            result = Reply(await self._follow_steps())
-        except RpcError as error:
-            result = error.failure
+            while not isinstance(step, (Reply, Failure)):
+                step = await self._take(step)
         except Exception as error:
-            result = context.report_bug(error, client.method.name)
+            step = context.report_bug(error, client.method.name)
         finally:
             self._end_turn()
             context.members.probe_now()
-            if self._join.in_doubt:
-                resolution = Resolution.APPLIED if isinstance(result, Reply) else Resolution.UNRESOLVED
-                context.emit(WriteDoubted(client.method.name, resolution))
+            self._join.ended(was_made=isinstance(step, Reply), now=context.now())
         # Lists and other callers' turns are time spent on etcd too, not the proxy's overhead.
         stats.upstream_seconds = context.now() - client.arrived_at - stats.held_seconds
-        client.answer(result)
+        client.answer(step)
 
-    async def _follow_steps(self) -> bytes:
-        settings, deadline = self._context.settings, self._client.caller.deadline
-        steps = self._join.steps(self._context.now(), deadline, settings.join_window, settings.retry_window)
-        try:
-            step = next(steps)
-            while True:
-                step = steps.send(await self._take(step))
-        except StopIteration as end:
-            return bytes(end.value)
-
-    async def _take(self, step: Step) -> Result:
-        failure = None
+    async def _take(self, step: Ask | TakeTurn | FollowUp | Pause) -> Step:
+        join, now = self._join, self._context.now
         match step:
             case Ask():
-                return await self._ask(step)
+                end = await self._ask(step)
+                return join.failed(end, now()) if isinstance(end, Fail) else join.answered(end.body, now())
             case TakeTurn(until):
-                failure = await self._take_turn(until)
-            case EndTurn():
-                self._end_turn()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout_at(until if until < math.inf else None):
+                        self._has_turn = await self._turn.acquire()
+                return join.turn_came() if self._has_turn else join.turn_missed()
             case FollowUp(member, seconds):
-                failure = await self._follow_up(member, seconds)
+                return join.followed_up(await self._follow_up(member, seconds), now())
             case Pause(until):
-                failure = await self._pause(until)
-        return Result(self._context.now(), failure=failure)
+                self._end_turn()
+                await asyncio.sleep(until - now())
+                return join.woke(now())
 
-    async def _ask(self, step: Ask) -> Result:
+    async def _ask(self, step: Ask) -> Reply | Fail:
         context, client = self._context, self._client
         # It arrives now, so that an election minutes ago has not used up the retry window.
         stats = CallEnded(step.method.name, None, None)
-        delivery = Delivery(
-            context.world, step.method, step.plan, step.request, client.caller, context.now(), stats
-        )
-        delivery.attempt_seconds = step.attempt_seconds
+        request = Request(step.method, step.plan, step.request, client.caller, context.now(), stats)
         self._spare_removed_member(step)
-        result = await deliver(context, delivery)
-        self._spare_removed_member(step, refused=isinstance(result, Failure) and not delivery.ledger.in_doubt)
+        end = await deliver(context, request, step.attempt_seconds)
+        self._spare_removed_member(step, refused=isinstance(end, Fail) and not end.in_doubt)
         client.stats.trouble = client.stats.trouble or stats.trouble
-        if isinstance(result, Reply):
-            return Result(context.now(), result.body)
-        return Result(
-            context.now(), b"", result, delivery.ledger.in_doubt, delivery.last_failure, delivery.last_member
-        )
+        return end
 
     def _spare_removed_member(self, step: Ask, *, refused: bool = False) -> None:
         if step.method is methods.MEMBER_REMOVE:
             with contextlib.suppress(DecodeError):  # etcd words the refusal.
                 self._context.members.removing(pb.MemberRequest.FromString(step.request).id, refused=refused)
 
-    async def _take_turn(self, until: float) -> Failure | None:
-        try:
-            async with asyncio.timeout_at(until if until < math.inf else None):
-                self._has_turn = await self._turn.acquire()
-        except TimeoutError:
-            return outcomes.DEADLINE_PASSED
-        return None
-
     def _end_turn(self) -> None:
         if self._has_turn:
             self._has_turn = False
             self._turn.release()
 
-    async def _follow_up(self, member: Member, seconds: float) -> Failure | None:
+    async def _follow_up(self, member: Member, seconds: float) -> bool:
         members = self._context.members
         if member not in members.cluster.view.members or not members.links_of(member).calls.is_one_connection:
-            return outcomes.OUTCOME_UNKNOWN
+            return False
         links = members.links_of(member)
         try:
             await catch_up(links.calls, links.metadata_for(self._client.caller, needs_leader=True), seconds)
-        except RpcError as error:
-            return error.failure
-        return None
-
-    async def _pause(self, until: float) -> Failure | None:
-        world, now = self._context.world, self._context.now
-        if (hold := world.hold(self._size, self._client.stats, now())) is None:
-            return outcomes.HOLD_FULL
-        try:
-            await asyncio.sleep(until - now())
-        finally:
-            hold.release(now())
-        return None
+        except RpcError:
+            return False
+        return True

@@ -11,8 +11,8 @@ from etcd_retry_proxy._calls.open_calls import Waits
 from etcd_retry_proxy._core.cluster.latency import LONG_REPLY_BYTES
 from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.retry.delivery import Delivery
 from etcd_retry_proxy._core.retry.patience import last_moment
+from etcd_retry_proxy._core.retry.steps import Report
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
 from etcd_retry_proxy._core.streams.listing import Close, Listing, Open, Read, Send, Step
 from etcd_retry_proxy._members.links import MemberLinks
@@ -102,7 +102,7 @@ class StreamedList(PlainStream):
                 if isinstance(step, Send):
                     self._send(step)
                 elif isinstance(step, Read):
-                    call = self.work = _SmallRead(self, step.delivery)
+                    call = self.work = _SmallRead(self, step)
                     call.start(self.context.now())
                 elif isinstance(step, Open):
                     self._open(step)
@@ -151,11 +151,9 @@ class StreamedList(PlainStream):
             return
         source.upstream.cancel()
         self.context.members.list_ended(self)
-        if failure is outcomes.STALE_REPLY:
-            self.context.members.answered_stale(source.links.member)
-        elif failure is not None:
-            verdict = outcomes.verdict_of(failure)
-            self.context.members.attempt_failed(source.links.member, verdict)
+        if failure is not None:
+            verdict = None if failure is outcomes.STALE_REPLY else outcomes.verdict_of(failure)
+            self.context.report(Report(source.links.member, verdict))
 
     def _set_alarm(self, when: float) -> None:
         if self._alarm is not None:
@@ -166,8 +164,8 @@ class StreamedList(PlainStream):
 class _SmallRead(Call):
     """Notes which member gave its result."""
 
-    def __init__(self, asker: StreamedList, delivery: Delivery) -> None:
-        super().__init__(asker.context, delivery, asker)
+    def __init__(self, asker: StreamedList, step: Read) -> None:
+        super().__init__(asker.context, step.request, asker, passed_over=step.passed_over)
         self._list = asker
 
     def answered(self, sent: Sent, reply: bytes) -> None:

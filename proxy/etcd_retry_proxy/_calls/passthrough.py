@@ -6,23 +6,22 @@ from etcd_retry_proxy._calls.call import Call, Sent
 from etcd_retry_proxy._calls.client_stream import PlainStream
 from etcd_retry_proxy._calls.relay import Relay
 from etcd_retry_proxy._core.retry import outcomes
-from etcd_retry_proxy._core.retry.delivery import Attempt, Delivery
+from etcd_retry_proxy._core.retry.steps import Attempt, Request
 from etcd_retry_proxy._core.rpc import Failure, Metadata
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import UpstreamStream
 
 
-def _delivery(stream: PlainStream, request: bytes) -> Delivery:
-    world, method = stream.context.world, stream.method
-    plan = method.plan_for(request)
-    return Delivery(world, method, plan, request, stream.caller, stream.arrived_at, stream.stats)
+def _request(stream: PlainStream, body: bytes) -> Request:
+    method = stream.method
+    return Request(method, method.plan_for(body), body, stream.caller, stream.arrived_at, stream.stats)
 
 
 class ServerStream(PlainStream):
     """It is retried until its first message. Messages of two attempts cannot be joined."""
 
     def on_request(self, request: bytes) -> None:
-        call = self.work = _UntilFirstMessage(self.context, _delivery(self, request), self)
+        call = self.work = _UntilFirstMessage(self.context, _request(self, request), self)
         call.start(self.context.now())
 
     def relay(self, links: MemberLinks, upstream: UpstreamStream) -> Relay:
@@ -32,14 +31,14 @@ class ServerStream(PlainStream):
 
 
 class _UntilFirstMessage(Call):
-    def _send_request(self, attempt: Attempt, links: MemberLinks, metadata: Metadata) -> None:
+    def _send_request(self, attempt: Attempt, body: bytes, links: MemberLinks, metadata: Metadata) -> None:
         sent = _SentStream(self, attempt, links)
         # A snapshot is bulk, and must not delay the watches on the link for streams.
         upstream = sent.upstream = links.calls.stream(
-            self.delivery.method.path, metadata, attempt.deadline, sent
+            self.request.method.path, metadata, attempt.deadline, sent
         )
         self._open.append(sent)
-        upstream.send(self.delivery.request)
+        upstream.send(body)
         upstream.half_close()
 
     def first_message_came(self, sent: Sent) -> Relay:
@@ -75,7 +74,7 @@ class UnknownMethod(PlainStream):
 
     def start(self) -> None:
         self.client.pause()
-        call = self.work = _UntilSent(self.context, _delivery(self, b""), self)
+        call = self.work = _UntilSent(self.context, _request(self, b""), self)
         call.start(self.arrived_at)
 
     def open(self, links: MemberLinks, deadline: float | None) -> None:
@@ -99,7 +98,7 @@ class UnknownMethod(PlainStream):
 
 
 class _UntilSent(Call):
-    def _send_request(self, attempt: Attempt, links: MemberLinks, metadata: Metadata) -> None:
+    def _send_request(self, attempt: Attempt, body: bytes, links: MemberLinks, metadata: Metadata) -> None:
         stream = cast(UnknownMethod, self._asker)
         self._open.append(sent := Sent(self, attempt, links))
         self.hand_over(sent)

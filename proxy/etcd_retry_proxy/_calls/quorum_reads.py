@@ -8,25 +8,14 @@ from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.retry.methods import RANGE
-from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.rpc import Failure, Metadata, Reply
 from etcd_retry_proxy._core.streams.lifecycle import Shared
 from etcd_retry_proxy._core.streams.quorum_reads import CaughtUp, QuorumReads
 from etcd_retry_proxy._core.streams.steps import Read, Report
 from etcd_retry_proxy._members.links import QUORUM_READ, MemberLinks
-from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._ports import UpstreamStream
 
 _Tell = Callable[[int], None]
-
-
-def report(members: Members, step: Report) -> None:
-    if step.finding is None:
-        members.answered_stale(step.member)
-    elif isinstance(step.finding, Verdict):
-        members.attempt_failed(step.member, step.finding)
-    else:
-        members.answered(step.member, step.finding, None, write=False)
 
 
 class OneRead:
@@ -81,7 +70,7 @@ class SharedReads:
                     self.close()
                     self._pending = OneRead(self._links, (HAS_LEADER,), step, self._read_ended)
                 case Report():
-                    report(self._context.members, step)
+                    self._context.report(step)
                 case CaughtUp(streams, revision):
                     for tell in streams:
                         tell(revision)

@@ -134,8 +134,8 @@ class Proxy:
 
     def _longest_wait_seconds(self) -> float:
         for call in self._context.calls.oldest_first():
-            if isinstance(call, Call) and call.delivery.stats.method in _ANSWERED_PROMPTLY:
-                return self._context.now() - call.delivery.arrived_at
+            if isinstance(call, Call) and call.request.stats.method in _ANSWERED_PROMPTLY:
+                return self._context.now() - call.request.arrived_at
         return 0
 
     # Unary calls

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._calls.client_call import ClientCall
 from etcd_retry_proxy._calls.context import Context
-from etcd_retry_proxy._calls.quorum_reads import OneRead, SharedReads, report
+from etcd_retry_proxy._calls.quorum_reads import OneRead, SharedReads
 from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.retry.methods import WATCH, Method
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
@@ -239,7 +239,7 @@ class _Stream:
             case steps.Report(member, finding):
                 if finding is None:
                     reads[member].disprove()
-                report(members, step)
+                self._context.report(step)
             case steps.End(failure):
                 self._end(failure)
 

@@ -174,7 +174,7 @@ def test_a_receipt_still_tells_its_writes_fate():
         copy.stuck()
         copy.settled(settled.SerializeToString())
 
-        assert copy.resolution is fates.pop(word)
+        assert copy.ended().resolution is fates.pop(word)
     assert not fates
 
 

@@ -95,7 +95,7 @@ class WithReceipts(World):
         return twin
 
     def state(self):
-        machine = sorted(pair for pair in vars(self.copy).items() if pair[0] not in ("_write", "request"))
+        machine = sorted(pair for pair in vars(self.copy).items() if pair[0] != "_write")
         return super().state(), self.duplicates, self.answer is None and repr((self.messages, machine))
 
     def events(self):
@@ -167,7 +167,7 @@ class WithReceipts(World):
             self.messages, self.copies = self.messages - 1, self.copies + 1
             slot = receipts.Slot(SLOTS + b"%d" % (self.copies - 1), receipts.FREE, 0)
             self.copy = settling.Copy(self.write, slot, b"%016x" % self.copies, step.lost_slots)
-            self.send("write", self.copy.request)
+            self.send("write", self.copy.begin())
         elif step is not None:
             # Sending it bare, or again, claims that no copy so far has applied or ever will. So does this.
             self.tell(NO_LEADER)

@@ -10,6 +10,7 @@ Read it in this order.
 | `outcomes`   | What does this error prove: not applied, unknown, or final?                        |
 | `ledger`     | Given a request's attempts so far, may another go out, and is there an answer?     |
 | `delivery`   | When and where does the next attempt go? It sends only what its ledger allows.     |
+| `steps`      | What is a delivery given, and what does it tell its driver to do?                  |
 | `receipts`   | With `--exactly-once`: how is a write wrapped, and how is its reply rebuilt?       |
 | `settling`   | What became of one wrapped copy, and may the write go out again?                   |
 | `slots`      | Which slot may a copy use, and what if none is free?                               |

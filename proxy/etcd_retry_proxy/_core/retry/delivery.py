@@ -1,7 +1,8 @@
 """One request on its way to etcd: when and where each attempt goes, until its ledger has an answer.
 
-The driver reports each event (`answered`, `failed`, a timer, a change in the cluster) and then asks for the
-`next_step`. A healthy call takes the same path as a retried one, only once.
+Each event returns the next step. What an attempt shows of its member comes out first, as a `Measure` or a
+`Report`, because the step after it depends on what the cluster makes of that. The driver then calls `woke`.
+A healthy call takes the same path as a retried one, only once.
 """
 
 import math
@@ -10,19 +11,23 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from etcd_retry_proxy._core import records
+from etcd_retry_proxy._core.cluster.latency import LONG_REPLY_BYTES
 from etcd_retry_proxy._core.cluster.member import Member
+from etcd_retry_proxy._core.cluster.past_writes import LARGE_WRITE_BYTES
 from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.view import Route
+from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.metadata import has_token
 from etcd_retry_proxy._core.order import WatchOrder
 from etcd_retry_proxy._core.records import Resolution
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget, backoff_seconds
 from etcd_retry_proxy._core.retry.ledger import Ledger
-from etcd_retry_proxy._core.retry.methods import Method, Plan, Safety
+from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
 from etcd_retry_proxy._core.retry.patience import has_given_up, last_moment, limit_of
-from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Reply
+from etcd_retry_proxy._core.retry.steps import Attempt, Fail, Measure, Report, Request, Step, Wait
+from etcd_retry_proxy._core.rpc import Code, Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _MAX_OPEN: Final = 4
@@ -64,124 +69,85 @@ class Hold:
         self.stats.held_seconds += now - self.since
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
-    """As a step: send the request to this member."""
-
-    member: Member
-    sent_at: float
-    deadline: float | None
-    term: int
-    least_revision: int
-    """The highest revision seen before it was sent. A linearizable reply cannot be older."""
-    needs_leader: bool
-    is_check: bool = False
-    """Send a linearizable read of nothing in the request's place. It cannot change etcd."""
-    stuck_at: float = math.inf
-
-
-@dataclass(frozen=True, slots=True)
-class Wait:
-    """As a step: ask again at `until`, or at any event before that."""
-
-    until: float
-    stuck: bool = False
-    """Attempts are open, and none of them is likely to be answered."""
-
-
-Step = Attempt | Wait | Reply | Failure
-
-
 class Delivery:
     """A stuck attempt stays open beside the next, since it may be only slow."""
 
     def __init__(
         self,
         world: World,
-        method: Method,
-        plan: Plan,
-        request: bytes,
-        caller: Caller,
-        arrived_at: float,
-        stats: records.CallEnded,
+        request: Request,
+        attempt_seconds: float | None = None,
+        passed_over: tuple[int, ...] = (),
     ) -> None:
-        """`stats` collects what the call goes through. Several deliveries of one call add to the same."""
         self._world = world
-        self.method = method
-        self.plan = plan
-        self.request = request
-        self.caller = caller
-        self.arrived_at = arrived_at
-        self.stats = stats
-        self.ledger = Ledger(plan.safety, request)
-        self._open: list[Attempt] = []
-        self.attempt_seconds: float | None = None
+        self._request = request
+        self._plan, self._body, self._caller = request.plan, request.body, request.caller
+        self._attempt_seconds = attempt_seconds
         """Each attempt's own time limit, for a method on which etcd sets none."""
-        self.passed_over: tuple[int, ...] = ()
+        self._passed_over = passed_over
         """The IDs of members that cannot do what the caller needs."""
-        self.last_failure: Failure | None = None
+        self._ledger = Ledger(request.plan.safety, request.body)
+        self._open: dict[Attempt, float] = {}
+        """Each open attempt, and when a new term makes it stuck."""
+        self._last_failure: Failure | None = None
         self._last_verdict: Verdict | None = None
         self._last: Attempt | None = None
         self._failures = self._breaks = 0
         self._not_before = 0.0
         self._hold: Hold | None = None
-        self._hedged = False
+        self._may_hedge = request.plan is methods.READ
         self._checked: Member | None = None
         self._token_refused_by: tuple[int, ...] = ()
 
-    @property
-    def last_member(self) -> Member | None:
-        return self._last.member if self._last else None
-
-    @property
-    def may_hedge(self) -> bool:
-        """Whether the mere passing of time may change the next step."""
-        return self.plan is methods.READ and not self._hedged and bool(self._open)
-
-    @property
-    def needs_this_answer(self) -> bool:
-        """Whether only its attempts can tell its outcome. A silent connection is then worth waiting for."""
-        return self.plan.safety is not Safety.REPEATABLE and not self.plan.settled_elsewhere
-
-    @property
-    def may_reply_in_parts(self) -> bool:
-        """Once a byte has gone to the client there is no retry, so only a call that it can repeat may."""
-        return self.plan.safety is Safety.REPEATABLE
-
     # Events
 
-    def fault_in(self, attempt: Attempt, header: pb.Header) -> Failure | None:
-        """Why a reply with this header must be dropped, and count as that failure."""
-        if header.cluster_id != attempt.member.report.cluster_id:
-            return outcomes.WRONG_CLUSTER if header.cluster_id else None
-        if header.revision >= attempt.least_revision:
-            return None
-        if self.plan.linearizable or attempt.is_check:
-            return outcomes.STALE_REPLY
-        # On one connection, a serializable read never goes back in time. With the quorum lost, the member
-        # that has applied most gives the best answer that there is.
-        goes_back = self.plan is methods.LOCAL_READ and self.method in methods.KEY_READS
-        return outcomes.BEHIND if goes_back and not self._world.cluster.view.quorum_is_lost else None
+    def woke(self, now: float) -> Step:
+        """The start, the timer, a change in the cluster, or the end of a `Measure` or a `Report`."""
+        if (answer := self._ledger.answer) is None:
+            return self._next_step(now)
+        return answer if isinstance(answer, Reply) else self._fail(answer)
 
-    def answered(self, attempt: Attempt, reply: bytes, now: float) -> None:
-        self._open.remove(attempt)
-        self.stats.upstream_seconds += now - attempt.sent_at
+    def answered(self, attempt: Attempt, reply: bytes, now: float) -> Step:
+        header, plan = header_of(reply), self._plan
+        if header is not None and (fault := self._fault_in(attempt, header)):
+            return self.failed(attempt, fault, now)
+        self._close(attempt, now)
         if attempt.is_check:
             self._checked = attempt.member
         else:
-            self.ledger.answered(Reply(reply))
+            self._ledger.answered(Reply(reply))
+        seconds = now - attempt.sent_at if plan.quick else None
+        long_bytes = len(reply) if len(reply) > LONG_REPLY_BYTES else 0
+        is_large_write = plan.is_quick_write and len(self._body) > LARGE_WRITE_BYTES
+        return Measure(attempt, header, seconds, long_bytes, is_large_write)
 
-    def failed(self, attempt: Attempt, failure: Failure, now: float) -> Verdict:
-        self._open.remove(attempt)
-        self.stats.upstream_seconds += now - attempt.sent_at
+    def reply_began(self, attempt: Attempt, start: bytes, size: int, now: float) -> Step | None:
+        """A `Measure` lets a long reply go in parts, and is for after `handed_over`. None asks for it whole.
+
+        With any other step, the reply is dropped and the attempt has ended.
+        """
+        # Once a byte has gone to the client there is no retry, so only a call that it can repeat may.
+        if self._plan.safety is not Safety.REPEATABLE or (header := header_of(start)) is None:
+            return None
+        if fault := self._fault_in(attempt, header):
+            return self.failed(attempt, fault, now)
+        return Measure(attempt, header, None, size, False)
+
+    def handed_over(self, attempt: Attempt, now: float) -> None:
+        """Someone else reads this attempt to its end. Only `ended` follows."""
+        self._close(attempt, now)
+        self._ledger.answered(Reply(b""))
+
+    def failed(self, attempt: Attempt, failure: Failure, now: float) -> Step:
+        self._close(attempt, now)
         verdict = self._judge(attempt, failure)
         if not attempt.is_check:
-            self.ledger.failed(failure, verdict)
+            self._ledger.failed(failure, verdict)
         elif not verdict.retryable:
             # etcd judges a read's rights after the quorum round. The request will draw its own refusal.
             self._checked = attempt.member
-            return verdict
-        self.last_failure = failure
+            return self.woke(now)
+        self._last_failure = failure
         if verdict is outcomes.CONNECTION_LOST:
             self._breaks += 1
         if verdict.retryable:
@@ -192,16 +158,40 @@ class Delivery:
                 failover = verdict.stale_view or verdict is outcomes.CONNECTION_LOST
                 pause = backoff_seconds(self._failures, failover=failover, chance=self._world.chance())
                 self._not_before = now + pause
-        return verdict
+                return Report(attempt.member, None if failure is outcomes.STALE_REPLY else verdict)
+        return self.woke(now)
 
     def ended(self, now: float) -> None:
         """It was answered or cancelled, and nothing more will be asked of it."""
         self._release(now)
-        ledger, plan = self.ledger, self.plan
-        if self.stats.trouble and (ledger.overlapped or ledger.in_doubt) and not plan.settled_elsewhere:
+        ledger, request = self._ledger, self._request
+        if (
+            request.stats.trouble
+            and (ledger.overlapped or ledger.in_doubt)
+            and not self._plan.settled_elsewhere
+        ):
             known = Resolution.UNRESOLVED if ledger.in_doubt else Resolution.NOT_APPLIED
             resolution = Resolution.APPLIED if ledger.applied else known
-            self._world.emit(records.WriteDoubted(self.method.name, resolution))
+            self._world.emit(records.WriteDoubted(request.method.name, resolution))
+
+    # What an attempt has shown
+
+    def _close(self, attempt: Attempt, now: float) -> None:
+        del self._open[attempt]
+        self._request.stats.upstream_seconds += now - attempt.sent_at
+
+    def _fault_in(self, attempt: Attempt, header: pb.Header) -> Failure | None:
+        """Why a reply with this header must be dropped, and count as that failure."""
+        if header.cluster_id != attempt.member.report.cluster_id:
+            return outcomes.WRONG_CLUSTER if header.cluster_id else None
+        if header.revision >= attempt.least_revision:
+            return None
+        if self._plan.linearizable or attempt.is_check:
+            return outcomes.STALE_REPLY
+        # On one connection, a serializable read never goes back in time. With the quorum lost, the member
+        # that has applied most gives the best answer that there is.
+        goes_back = self._plan is methods.LOCAL_READ and self._request.method in methods.KEY_READS
+        return outcomes.BEHIND if goes_back and not self._world.cluster.view.quorum_is_lost else None
 
     def _judge(self, attempt: Attempt, failure: Failure) -> Verdict:
         """The table's verdict, but for the refusals whose meaning depends on the member or the call."""
@@ -212,17 +202,17 @@ class Delivery:
             and member is self._target()
         ):
             return outcomes.ANSWER  # We have no way to the leader, so this would never change.
-        if message == outcomes.NO_LEADER and self.method is methods.MEMBER_PROMOTE:
+        if message == outcomes.NO_LEADER and self._request.method is methods.MEMBER_PROMOTE:
             return outcomes.FORWARDED_IN_VAIN
         if failure is outcomes.BEHIND and not cluster.view.serving:
             return _BEHIND_IN_ELECTION
         if (
             message == outcomes.FUTURE_REVISION or failure is outcomes.BEHIND
-        ) and self.plan is methods.LOCAL_READ:
+        ) and self._plan is methods.LOCAL_READ:
             # The client may have learnt that revision from another member.
-            self.plan, self.request = methods.LIST, methods.as_linearizable(self.method, self.request)
+            self._plan, self._body = methods.LIST, methods.as_linearizable(self._request.method, self._body)
             return outcomes.MEMBER_LAGS
-        if message == outcomes.INVALID_TOKEN and has_token(self.caller.metadata):
+        if message == outcomes.INVALID_TOKEN and has_token(self._caller.metadata):
             # A simple token lives and expires on each member apart.
             self._token_refused_by += (member.id,)
             if self._may_know_token():
@@ -232,35 +222,31 @@ class Delivery:
 
     # Steps
 
-    def next_step(self, now: float) -> Step:
-        if (answer := self.ledger.answer) is not None:
-            return answer
+    def _next_step(self, now: float) -> Step:
         self._release(now)
         if self._open:
             stuck_at = max(self._stuck_at(attempt, now) for attempt in self._open)
             if stuck_at > now:
-                return self._hedge(now) or Wait(stuck_at)
-        if self.caller.has_left and not self._open:
-            return self.ledger.give_up(outcomes.CALLER_GAVE_UP)
-        if not self.ledger.may_send or self.caller.has_left or has_given_up(self.caller, now):
+                return self._hedge(now) or Wait(stuck_at, may_hedge=self._may_hedge)
+        if self._caller.has_left and not self._open:
+            return self._give_up(outcomes.CALLER_GAVE_UP)
+        if not self._ledger.may_send or self._caller.has_left or has_given_up(self._caller, now):
             return self._wait(math.inf, now)
         if self._breaks >= _MAX_BREAKS:
-            return (
-                self._wait(math.inf, now) if self._open else self.ledger.give_up(outcomes.BREAKS_CONNECTIONS)
-            )
+            return self._wait(math.inf, now) if self._open else self._give_up(outcomes.BREAKS_CONNECTIONS)
         if now < self._not_before:
             return self._wait(self._not_before, now)
         member = self._target()
         if member is None or (self._open and self._would_only_queue_behind(member)):
             return self._wait(math.inf, now)
-        if self.plan.check or member is self._checked or self._doubts_token or self._follows_new_watch:
+        if self._plan.check or member is self._checked or self._doubts_token or self._follows_new_watch:
             return self._send_after_check(member, now)
-        return self._send(member, now, needs_leader=self.plan.needs_leader)
+        return self._send(member, now, needs_leader=self._plan.needs_leader)
 
     @property
     def _follows_new_watch(self) -> bool:
         limit = self._world.order.limit
-        return limit is not None and limit.uncreated > 0 and self.plan.safety is not Safety.REPEATABLE
+        return limit is not None and limit.uncreated > 0 and self._plan.safety is not Safety.REPEATABLE
 
     @property
     def _doubts_token(self) -> bool:
@@ -269,13 +255,15 @@ class Delivery:
         etcd judges the token of a linearizable read after the quorum round, so such a read is its own check.
         """
         return (
-            bool(self._token_refused_by) and self.plan is not methods.READ and self.plan is not methods.LIST
+            bool(self._token_refused_by) and self._plan is not methods.READ and self._plan is not methods.LIST
         )
 
     def _target(self) -> Member | None:
-        member = self._world.cluster.view.routes[self.plan.route]
-        if self.passed_over and member is not None and member.id in self.passed_over:
-            member = next((m for m in self._world.cluster.view.serving if m.id not in self.passed_over), None)
+        member = self._world.cluster.view.routes[self._plan.route]
+        if self._passed_over and member is not None and member.id in self._passed_over:
+            member = next(
+                (m for m in self._world.cluster.view.serving if m.id not in self._passed_over), None
+            )
         if self._token_refused_by and member is not None and member.id in self._token_refused_by:
             return self._may_know_token() or member
         return member
@@ -291,25 +279,26 @@ class Delivery:
         )
 
     def _stuck_at(self, attempt: Attempt, now: float) -> float:
-        cluster, plan = self._world.cluster, self.plan
+        cluster, plan = self._world.cluster, self._plan
         if attempt.member.ejected or (attempt.is_check and attempt.member not in cluster.view.serving):
             return now
         # A new term can lose a proposal without a word. It never loses a read.
         if plan.to_leader and cluster.view.term > attempt.term:
             harmless = plan.safety is Safety.REPEATABLE or plan.settled_elsewhere
-            attempt.stuck_at = min(attempt.stuck_at, now if harmless else now + cluster.timing.new_term)
-        return attempt.stuck_at
+            self._open[attempt] = min(self._open[attempt], now if harmless else now + cluster.timing.new_term)
+        return self._open[attempt]
 
     def _send_after_check(self, member: Member, now: float) -> Step:
-        plan = self.plan
+        plan = self._plan
         if (
             plan.route is Route.BACKUP
             and member not in self._world.cluster.view.serving
             and not self._doubts_token
         ):
             # No quorum is when a backup matters most. An election is no such time, so one is waited out.
-            limit, _ = limit_of(self.caller, self.arrived_at, self._world.retry_window)
-            go_at = self.arrived_at + min(self._world.cluster.timing.election, (limit - self.arrived_at) / 2)
+            world, arrived_at = self._world, self._request.arrived_at
+            limit, _ = limit_of(self._caller, arrived_at, world.retry_window)
+            go_at = arrived_at + min(world.cluster.timing.election, (limit - arrived_at) / 2)
             return self._wait(go_at, now) if now < go_at else self._send(member, now, needs_leader=False)
         if member is self._checked:
             if self._last is not None and self._last.is_check:
@@ -320,23 +309,29 @@ class Delivery:
 
     def _send(self, member: Member, now: float, *, needs_leader: bool, is_check: bool = False) -> Step:
         if self._last is not None and not self._may_retry(self._last, member, now):
-            return self.ledger.give_up(self._last_refusal())
+            return self._give_up(self._last_refusal())
         cluster = self._world.cluster
-        deadline = last_moment(self.caller)
-        if self.attempt_seconds is not None:
-            deadline = min(deadline or math.inf, now + self.attempt_seconds)
-        attempt = Attempt(member, now, deadline, cluster.view.term, cluster.revision, needs_leader, is_check)
-        self._last = attempt
-        self._open.append(attempt)
+        deadline = last_moment(self._caller)
+        if self._attempt_seconds is not None:
+            deadline = min(deadline or math.inf, now + self._attempt_seconds)
+        is_write = self._plan.safety is not Safety.REPEATABLE
+        keep_open = is_write and not self._plan.settled_elsewhere and not is_check
+        body, term, revision = None if is_check else self._body, cluster.view.term, cluster.revision
+        attempt = self._last = Attempt(
+            member, body, now, deadline, term, revision, needs_leader, keep_open, self._may_hedge
+        )
+        self._open[attempt] = math.inf
+        if member.endpoint not in (stats := self._request.stats).endpoints:
+            stats.endpoints += (member.endpoint,)
         if not is_check:
-            self.ledger.sent()
-            if self._world.order.limit is not None and self.plan.safety is not Safety.REPEATABLE:
-                self._world.order.write_sent(cluster.revision)
+            self._ledger.sent()
+            if self._world.order.limit is not None and is_write:
+                self._world.order.write_sent(revision)
         return attempt
 
     def _may_retry(self, last: Attempt, member: Member, now: float) -> bool:
         """A retry that follows a change of member or leader is free. Any other draws on the budget."""
-        world, name = self._world, self.method.name
+        world, name = self._world, self._request.method.name
         verdict = None if last in self._open else self._last_verdict
         moved = member is not last.member or world.cluster.view.term != last.term
         free = moved or (verdict is not None and (verdict.stale_view or verdict.at_once))
@@ -350,19 +345,19 @@ class Delivery:
 
     def _hedge(self, now: float) -> Step | None:
         """A small read that is overdue also goes to a second member, once."""
-        world, first = self._world, self._open[0]
-        if not self.may_hedge or now - first.sent_at < world.cluster.view.overdue_seconds:
+        world, first = self._world, next(iter(self._open))
+        if not self._may_hedge or now - first.sent_at < world.cluster.view.overdue_seconds:
             return None
         second = world.cluster.view.routes[Route.SECOND]
         if second is first.member:
             second = world.cluster.view.routes[Route.FIRST]
         if second is None or any(attempt.member is second for attempt in self._open):
             return None
-        self._hedged = True
-        if has_given_up(self.caller, now) or not world.budget.withdraw(now):
+        self._may_hedge = False
+        if has_given_up(self._caller, now) or not world.budget.withdraw(now):
             return None
         self._troubled("hedged")
-        world.emit(records.Hedged(self.method.name))
+        world.emit(records.Hedged(self._request.method.name))
         self._last = None  # It has paid, and is no retry.
         return self._send(second, now, needs_leader=True)
 
@@ -370,20 +365,28 @@ class Delivery:
         """Nothing can be sent before `until`. Wait if the caller's patience and the hold queue allow it."""
         world = self._world
         if any(not a.member.ejected for a in self._open):
-            return Wait(until, stuck=True)  # No limit cuts short an attempt that may yet be answered.
+            # No limit cuts short an attempt that may yet be answered.
+            return Wait(until, stuck=True, may_hedge=self._may_hedge)
         self._troubled("stuck" if self._open else "no_leader")
-        limit, failure = limit_of(self.caller, self.arrived_at, world.retry_window)
+        limit, failure = limit_of(self._caller, self._request.arrived_at, world.retry_window)
         if now >= limit:
             verdict = self._last_verdict
             overloaded = (
                 failure is outcomes.NO_MEMBER and until < math.inf and verdict and not verdict.stale_view
             )
-            return self.ledger.give_up(self._last_refusal() if overloaded else failure)
+            return self._give_up(self._last_refusal() if overloaded else failure)
         if not self._open:
-            self._hold = world.hold(len(self.request), self.stats, now)
+            self._hold = world.hold(len(self._body), self._request.stats, now)
             if self._hold is None:
-                return self.ledger.give_up(outcomes.HOLD_FULL)
-        return Wait(min(until, limit), stuck=bool(self._open))
+                return self._give_up(outcomes.HOLD_FULL)
+        return Wait(min(until, limit), stuck=bool(self._open), may_hedge=self._may_hedge)
+
+    def _give_up(self, failure: Failure) -> Fail:
+        return self._fail(self._ledger.give_up(failure))
+
+    def _fail(self, failure: Failure) -> Fail:
+        member = self._last.member if self._last else None
+        return Fail(failure, self._ledger.in_doubt, self._last_failure, member)
 
     def _release(self, now: float) -> None:
         if self._hold is not None:
@@ -391,10 +394,10 @@ class Delivery:
             self._hold = None
 
     def _troubled(self, reason: str) -> None:
-        self.stats.trouble = self.stats.trouble or reason
+        self._request.stats.trouble = self._request.stats.trouble or reason
 
     def _last_refusal(self) -> Failure:
-        failure = self.last_failure
+        failure = self._last_failure
         # Clients take these two codes for their own deadline or cancellation.
         if failure is None or failure.code in (Code.CANCELLED, Code.DEADLINE_EXCEEDED):
             return outcomes.OUTCOME_UNKNOWN

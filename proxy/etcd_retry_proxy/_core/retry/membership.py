@@ -1,17 +1,19 @@
 """Membership changes: one at a time, held through refusals that pass, and resolved from the member list.
 
-`Join.steps` yields what to do, and is sent what came of it.
+A round lists the members, and then sends the change if it may. Each event returns the next step.
 """
 
 import math
-from collections.abc import Generator
 from dataclasses import dataclass, replace
-from typing import Final, TypeVar
+from enum import Enum, auto
+from typing import Final
 
 from etcd_retry_proxy._core import records
 from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.rpc import Code, Failure, RpcError
+from etcd_retry_proxy._core.retry.delivery import Hold, World
+from etcd_retry_proxy._core.retry.steps import Fail
+from etcd_retry_proxy._core.rpc import Code, Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 CHANGES: Final = (methods.MEMBER_ADD, methods.MEMBER_PROMOTE, methods.MEMBER_REMOVE, methods.MEMBER_UPDATE)
@@ -30,61 +32,50 @@ _LINEARIZABLE: Final = pb.MemberListRequest(linearizable=True).SerializeToString
 
 @dataclass(frozen=True, slots=True)
 class TakeTurn:
-    """Wait until no other change of this process is under way. Fails if that is not so by `until`."""
+    """Wait until no other change of this process is under way: `turn_came`, or `turn_missed` at `until`."""
 
     until: float
 
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    """Deliver a request by the usual rules. With `attempt_seconds`, each attempt has that deadline."""
+    """Deliver a request by the usual rules. Its end is `answered` or `failed`."""
 
     method: methods.Method
     plan: methods.Plan
     request: bytes
     attempt_seconds: float | None = None
+    """Each attempt's own time limit."""
 
 
 @dataclass(frozen=True, slots=True)
 class FollowUp:
-    """Make a linearizable read on this member's connection for calls. Fails if that has gone."""
+    """Make a linearizable read on this member's connection for calls, and call `followed_up`."""
 
     member: Member
     seconds: float
 
 
 @dataclass(frozen=True, slots=True)
-class EndTurn:
-    """Let the next change go, so that a waiting add never blocks the promotion that frees it."""
-
-
-@dataclass(frozen=True, slots=True)
 class Pause:
-    """Wait as a held call. Fails if there is no room for one."""
+    """Let the next change go, so that a waiting add never blocks the promotion that frees it. Then `woke`."""
 
     until: float
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
-    now: float
-    reply: bytes = b""
-    failure: Failure | None = None
-    in_doubt: bool = False
-    """The verdict of the request's ledger."""
-    cause: Failure | None = None
-    member: Member | None = None
-    """How its last attempt ended, and where."""
+Step = TakeTurn | Ask | FollowUp | Pause | Reply | Failure
 
 
-Step = TakeTurn | Ask | FollowUp | EndTurn | Pause
-_T = TypeVar("_T")
-_Steps = Generator[Step, Result, _T]
+class _Awaits(Enum):
+    LIST = auto()
+    CHANGE = auto()
+    LIST_OF_LEARNERS = auto()
+    LIST_AFTER_REFUSAL = auto()
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """A MemberAdd, MemberPromote or MemberRemove."""
+    """Only a MemberUpdate is never repeated, and never looked for in the lists."""
 
     method: methods.Method
     request: bytes
@@ -126,109 +117,142 @@ class Change:
 
 
 class Join:
-    """One caller's change. `steps` returns the reply, or raises `RpcError`."""
+    """One caller's change."""
 
-    def __init__(self, change: Change, stats: records.CallEnded, emit: records.Emit) -> None:
+    def __init__(
+        self, world: World, change: Change, deadline: float | None, stats: records.CallEnded
+    ) -> None:
+        self._world = world
         self._change = change
+        self._deadline = deadline or math.inf
         self._stats = stats
-        self._emit = emit
+        self._awaits = _Awaits.LIST
+        self._give_up_at = math.inf
+        self._hold: Hold | None = None
         self._seconds = _FIRST_ATTEMPT_SECONDS
-        self.in_doubt = False
+        self._in_doubt = False
         """Some copy may have applied, or still may."""
+        self._listed: pb.MemberListResponse | None = None
+        """As this round began. None if the caller may not list the members."""
         self._before_doubt: pb.MemberListResponse | None = None
         self._may_send = True
         self._refusal: Failure | None = None
         self._learner_limit = math.inf
         self._why_again = ""
 
-    def steps(
-        self, now: float, deadline: float | None, join_window: float, retry_window: float
-    ) -> _Steps[bytes]:
+    # Events
+
+    def begin(self, join_window: float, now: float) -> Step:
+        self._give_up_at = min(now + (join_window or math.inf), self._deadline - _ANSWER_SECONDS)
+        return TakeTurn(math.inf if self._change.method is methods.MEMBER_UPDATE else self._deadline)
+
+    def turn_came(self) -> Step:
+        if self._change.method is not methods.MEMBER_UPDATE:
+            return self._list(_Awaits.LIST)
+        self._awaits = _Awaits.CHANGE
+        return Ask(self._change.method, methods.WRITE, self._change.request, _UPDATE_SECONDS)
+
+    def turn_missed(self) -> Step:
+        return self._fail(self._refusal or outcomes.OUTCOME_UNKNOWN)
+
+    def answered(self, reply: bytes, now: float) -> Step:
+        if self._awaits is _Awaits.CHANGE:
+            return Reply(reply)
+        return self._saw(pb.MemberListResponse.FromString(reply), now)
+
+    def failed(self, end: Fail, now: float) -> Step:
         if self._change.method is methods.MEMBER_UPDATE:
-            yield TakeTurn(math.inf)
-            result = yield Ask(self._change.method, methods.WRITE, self._change.request, _UPDATE_SECONDS)
-            if result.failure:
-                raise RpcError(result.failure)
-            return result.reply
-        give_up_at = min(now + (join_window or math.inf), (deadline or math.inf) - _ANSWER_SECONDS)
-        try:
-            while not (yield TakeTurn(give_up_at if self._refusal else deadline or math.inf)).failure:
-                if (reply := (yield from self._round())) is not None:
-                    return reply
-                now = (yield EndTurn()).now
-                if not self._may_send:
-                    give_up_at = min(give_up_at, now + (retry_window or math.inf))
-                paused = yield Pause(min(now + _POLL_SECONDS, give_up_at))
-                if paused.failure:
-                    raise RpcError(paused.failure)
-                if paused.now >= give_up_at - _POLL_SECONDS / 2:
-                    break
-            raise RpcError(self._refusal or outcomes.OUTCOME_UNKNOWN)
-        except RpcError as error:
-            # Unknown is sticky here too: no refusal is true once a copy may have applied.
-            raise RpcError(outcomes.OUTCOME_UNKNOWN if self.in_doubt else error.failure) from None
+            return end.failure
+        if self._awaits is _Awaits.CHANGE:
+            return self._lost(end, now) if end.in_doubt else self._refused(end.failure, now)
+        may_not_list = outcomes.verdict_of(end.failure) is outcomes.ANSWER
+        return self._saw(None, now) if may_not_list else self._fail(end.failure)
 
-    def _round(self) -> _Steps[bytes | None]:
-        listed = yield from self._list()
-        if made := self._reply_if_made(listed):
-            return made
+    def followed_up(self, passed: bool, now: float) -> Step:
+        self._may_send = passed
+        return self._pause(now)
+
+    def woke(self, now: float) -> Step:
+        self._release(now)
+        if now >= self._give_up_at - _POLL_SECONDS / 2:
+            return self.turn_missed()
+        return TakeTurn(self._give_up_at if self._refusal else self._deadline)
+
+    def ended(self, *, was_made: bool, now: float) -> None:
+        """It was answered or cancelled, and nothing more will be asked of it."""
+        self._release(now)
+        if self._in_doubt:
+            resolution = records.Resolution.APPLIED if was_made else records.Resolution.UNRESOLVED
+            self._world.emit(records.WriteDoubted(self._change.method.name, resolution))
+
+    # Steps
+
+    def _list(self, awaits: _Awaits) -> Step:
+        self._awaits = awaits
+        return Ask(methods.MEMBER_LIST, _LIST, _LINEARIZABLE)
+
+    def _saw(self, listed: pb.MemberListResponse | None, now: float) -> Step:
+        if self._awaits is _Awaits.LIST_OF_LEARNERS:
+            self._learner_limit = max(1, _learners(self._listed), _learners(listed))
+            return self._pause(now)
+        before = self._before_doubt
+        if before is not None and listed is not None and (made := self._change.reply_if_made(before, listed)):
+            return Reply(made)
+        if self._awaits is _Awaits.LIST_AFTER_REFUSAL:
+            return outcomes.OUTCOME_UNKNOWN
         # etcd counts learners only once the change is in its log, so each try would cost a raft entry.
-        if not self._may_send or (listed is not None and _learners(listed) >= self._learner_limit):
-            return None
+        if not self._may_send or _learners(listed) >= self._learner_limit:
+            return self._pause(now)
         if self._why_again:
-            self._emit(records.Retried(self._change.method.name, self._why_again, ""))
-        result = yield Ask(self._change.method, _CHANGE, self._change.request, self._seconds)
-        if result.failure is None:
-            return result.reply
-        if result.in_doubt:
-            yield from self._lost(result.failure, result, listed)
-            return None
-        return (yield from self._refused(result.failure, listed))
+            self._world.emit(records.Retried(self._change.method.name, self._why_again, ""))
+        self._awaits, self._listed = _Awaits.CHANGE, listed
+        return Ask(self._change.method, _CHANGE, self._change.request, self._seconds)
 
-    def _lost(self, failure: Failure, result: Result, listed: pb.MemberListResponse | None) -> _Steps[None]:
-        self.in_doubt, cause, member = True, result.cause, result.member
-        if listed is None or not outcomes.verdict_of(failure).retryable:
-            raise RpcError(failure)
-        self._why_again = outcomes.reason_of(cause or failure)
-        self._before_doubt = self._before_doubt or listed
+    def _lost(self, end: Fail, now: float) -> Step:
+        self._in_doubt = True
+        if self._listed is None or not outcomes.verdict_of(end.failure).retryable:
+            return outcomes.OUTCOME_UNKNOWN
+        self._why_again = outcomes.reason_of(end.cause or end.failure)
+        self._before_doubt = self._before_doubt or self._listed
         self._seconds *= 2
         if not self._change.repeatable:
             # A copy that timed out is past etcd's door once a later call on its connection has passed. Then
             # raft has dropped it or has it in the log, ahead of the next copy, which etcd would refuse for
             # its peer URLs. A copy that is still on its way could bring the member back after its removal.
-            timed_out = cause is not None and cause.code is Code.DEADLINE_EXCEEDED
+            timed_out = end.cause is not None and end.cause.code is Code.DEADLINE_EXCEEDED
             self._may_send = False
             # Behind a balancer, the later call could take another path.
-            if timed_out and member is not None and not member.behind_balancer:
-                self._may_send = (yield FollowUp(member, self._seconds)).failure is None
+            if timed_out and end.member is not None and not end.member.behind_balancer:
+                return FollowUp(end.member, self._seconds)
+        return self._pause(now)
 
-    def _refused(self, failure: Failure, listed: pb.MemberListResponse | None) -> _Steps[bytes | None]:
+    def _refused(self, failure: Failure, now: float) -> Step:
         if self._change.waits_its_turn and failure.message in outcomes.JOIN_REFUSALS:
             self._refusal, self._why_again = failure, outcomes.JOIN_REFUSALS[failure.message]
             self._stats.trouble = self._stats.trouble or self._why_again
-            if failure.message == outcomes.TOO_MANY_LEARNERS and listed is not None:
-                now_listed = (yield from self._list()) or listed
-                self._learner_limit = max(1, _learners(listed), _learners(now_listed))
-            return None
+            if failure.message == outcomes.TOO_MANY_LEARNERS and self._listed is not None:
+                return self._list(_Awaits.LIST_OF_LEARNERS)
+            return self._pause(now)
         # "Already exists" may be the work of our own earlier copy.
-        if self.in_doubt and (made := self._reply_if_made((yield from self._list()))):
-            return made
-        raise RpcError(failure)
+        return self._list(_Awaits.LIST_AFTER_REFUSAL) if self._in_doubt else failure
 
-    def _reply_if_made(self, listed: pb.MemberListResponse | None) -> bytes | None:
-        if self._before_doubt is None or listed is None:
-            return None
-        return self._change.reply_if_made(self._before_doubt, listed)
+    def _pause(self, now: float) -> Step:
+        if not self._may_send:
+            self._give_up_at = min(self._give_up_at, now + (self._world.retry_window or math.inf))
+        self._hold = self._world.hold(len(self._change.request), self._stats, now)
+        if self._hold is None:
+            return self._fail(outcomes.HOLD_FULL)
+        return Pause(min(now + _POLL_SECONDS, self._give_up_at))
 
-    def _list(self) -> _Steps[pb.MemberListResponse | None]:
-        """The current members, or None if the caller may not list them."""
-        result = yield Ask(methods.MEMBER_LIST, _LIST, _LINEARIZABLE)
-        if result.failure is None:
-            return pb.MemberListResponse.FromString(result.reply)
-        if outcomes.verdict_of(result.failure) is outcomes.ANSWER:
-            return None
-        raise RpcError(result.failure)
+    def _release(self, now: float) -> None:
+        if self._hold is not None:
+            self._hold.release(now)
+            self._hold = None
+
+    def _fail(self, failure: Failure) -> Failure:
+        """Unknown is sticky here too: no refusal is true once a copy may have applied."""
+        return outcomes.OUTCOME_UNKNOWN if self._in_doubt else failure
 
 
-def _learners(listed: pb.MemberListResponse) -> int:
-    return sum(member.is_learner for member in listed.members)
+def _learners(listed: pb.MemberListResponse | None) -> int:
+    return 0 if listed is None else sum(member.is_learner for member in listed.members)

@@ -55,6 +55,19 @@ class SendBare:
     reason: Skip
 
 
+class GiveBack:
+    def __init__(
+        self, slot: Slot, value: bytes | None, was_lost: bool, resolution: Resolution | None
+    ) -> None:
+        self.slot: Final = slot
+        self.value: Final = value
+        """The slot's value now, if another write may use it."""
+        self.was_lost: Final = was_lost
+        """Someone else has changed the slot, and so probably all of them."""
+        self.resolution: Final = resolution
+        """What to record of the copy, if it was ever in doubt."""
+
+
 Step = Settle | ReadBack | SendAgain | SendBare | Reply | Failure
 
 
@@ -72,13 +85,11 @@ class Copy:
 
     def __init__(self, write: Write, slot: Slot, attempt_id: bytes, lost_slots: int = 0) -> None:
         self._write = write
-        self.slot = slot
+        self._slot = slot
         self._id = attempt_id
         self._lost_slots = lost_slots
-        self.request = write.wrap(slot, attempt_id)
-        self.resolution = Resolution.UNRESOLVED
-        self.slot_was_lost = False
-        """Someone else has changed the slot, and so probably all of them."""
+        self._resolution = Resolution.UNRESOLVED
+        self._slot_was_lost = False
         self._inquiry = _Inquiry.NONE
         self._fence = Fence.PUT
         self._failure: Failure | None = None
@@ -88,34 +99,35 @@ class Copy:
         self._applied_at: pb.Header | None = None
         self._slot_value: bytes | None = None
 
-    @property
-    def was_in_doubt(self) -> bool:
-        return self._inquiry is not _Inquiry.NONE
+    def begin(self) -> bytes:
+        """The Txn to send."""
+        return self._write.wrap(self._slot, self._id)
 
-    @property
-    def reusable_value(self) -> bytes | None:
-        """The slot's value now, if another write may use it. A settle could still be on its way to it."""
-        return self._slot_value if self._inquiry is _Inquiry.NONE else None
+    def ended(self) -> GiveBack:
+        if self._inquiry is _Inquiry.NONE:
+            return GiveBack(self._slot, self._slot_value, self._slot_was_lost, None)
+        # A settle could still be on its way to the slot.
+        return GiveBack(self._slot, None, self._slot_was_lost, self._resolution)
 
     # The copy's own news
 
     def answered(self, raw: bytes) -> Step | None:
         reply = pb.TxnResponse.FromString(raw)
         if reply.succeeded:
-            self._slot_value, self.resolution = receipts.DONE + self._id, Resolution.APPLIED
+            self._slot_value, self._resolution = receipts.DONE + self._id, Resolution.APPLIED
             return Reply(self._write.unwrap(reply))
         value = receipts.slot_value_in(reply)
-        if value == self.slot.value:
+        if value == self._slot.value:
             # The slot is as it was, so it is the client's own compare that failed.
-            self._slot_value, self.resolution = value, Resolution.NOT_APPLIED
+            self._slot_value, self._resolution = value, Resolution.NOT_APPLIED
             return Reply(self._write.unwrap(reply))
         if value == receipts.DONE + self._id or self._applied_at is not None:
             # Something on the way, such as a load balancer that retries, delivered this copy twice.
             return self.failed(outcomes.OUTCOME_UNKNOWN, in_doubt=True)
-        self.resolution = Resolution.NOT_APPLIED
-        if self.was_in_doubt:
+        self._resolution = Resolution.NOT_APPLIED
+        if self._inquiry is not _Inquiry.NONE:
             return SendAgain("fenced", self._lost_slots)
-        self.slot_was_lost = True
+        self._slot_was_lost = True
         if self._lost_slots + 1 >= _MAX_LOST_SLOTS:
             return SendBare(Skip.NO_SLOT)
         return SendAgain("slot_changed", self._lost_slots + 1)
@@ -123,17 +135,17 @@ class Copy:
     def failed(self, failure: Failure, *, in_doubt: bool) -> Step | None:
         """`in_doubt` is the verdict of the copy's ledger."""
         if not in_doubt:
-            self.resolution = Resolution.NOT_APPLIED
+            self._resolution = Resolution.NOT_APPLIED
             # An error from applying the Txn may be one member's alone, and so may the slot's state.
             refused_early = outcomes.verdict_of(failure).outcome is Outcome.NOT_APPLIED
             if refused_early or failure.origin is Origin.PROXY:
-                self._slot_value = self.slot.value
+                self._slot_value = self._slot.value
             skip = receipts.SKIP_BY_REFUSAL.get(failure.message)
             if skip is Skip.PERMISSION_DENIED and self._write.has_reads:
                 # Only the member that answers checks the rights of a Txn's reads. If it denied one of those,
                 # the others have applied this copy, and would apply a bare one too.
                 self._denial, self._failure = failure, outcomes.OUTCOME_UNKNOWN
-                return ReadBack(receipts.rights_trial(self.slot))
+                return ReadBack(receipts.rights_trial(self._slot))
             return SendBare(skip) if skip else failure
         self._failure = failure
         if self._inquiry in (_Inquiry.SETTLING, _Inquiry.READING_BACK):
@@ -155,7 +167,7 @@ class Copy:
             return self.inquiry_failed()  # The slot expired, or was deleted or restored.
         header = self._applied_at = reply.header
         header.revision = reply.responses[-1].range.kvs[0].mod_revision
-        reads = self._write.reads_to_rebuild(self.slot, self._id, header.revision)
+        reads = self._write.reads_to_rebuild(self._slot, self._id, header.revision)
         if reads is None:
             return self.read_back(None)
         self._inquiry = _Inquiry.READING_BACK
@@ -176,7 +188,7 @@ class Copy:
         reply = self._write.rebuild(self._applied_at, raw)
         if reply is None:
             return self.inquiry_failed()
-        self.resolution = Resolution.APPLIED
+        self._resolution = Resolution.APPLIED
         return Reply(reply)
 
     def read_back_failed(self, step: ReadBack, failure: Failure) -> Step | None:
@@ -193,10 +205,10 @@ class Copy:
 
     def _settle(self, fence: Fence, pause_seconds: float = 0) -> Settle:
         self._inquiry, self._fence = _Inquiry.SETTLING, fence
-        return Settle(receipts.settle_request(self.slot, self._id, fence), pause_seconds)
+        return Settle(receipts.settle_request(self._slot, self._id, fence), pause_seconds)
 
     def _never_applies(self) -> Step:
-        self.resolution, failure = Resolution.NOT_APPLIED, self._failure
+        self._resolution, failure = Resolution.NOT_APPLIED, self._failure
         if failure is None or outcomes.verdict_of(failure).retryable:
             return SendAgain("fenced", self._lost_slots)
         # Wrapping it again would meet the same error.

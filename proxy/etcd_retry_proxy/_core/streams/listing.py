@@ -20,8 +20,9 @@ from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.budget import backoff_seconds
-from etcd_retry_proxy._core.retry.delivery import Delivery, World
+from etcd_retry_proxy._core.retry.delivery import World
 from etcd_retry_proxy._core.retry.patience import TRANSFER_SECONDS, has_given_up, limit_of
+from etcd_retry_proxy._core.retry.steps import Request
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
 from etcd_retry_proxy._core.streams.chunks import outline_of
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -39,7 +40,8 @@ _MISLEADING: Final = (Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.OUT_OF_RANGE,
 class Read:
     """Deliver this, and call `read_ended`."""
 
-    delivery: Delivery
+    request: Request
+    passed_over: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -264,11 +266,8 @@ class Listing:
         plan = methods.RANGE_STREAM.plan_for(read)
         if self._too_old and plan is methods.READ:
             plan = methods.LIST  # A hedge could go to a member that was passed over.
-        delivery = Delivery(
-            self._world, methods.RANGE, plan, read, self._caller, self._waiting_since, self._stats
-        )
-        delivery.passed_over = self._too_old
-        return Read(delivery)
+        request = Request(methods.RANGE, plan, read, self._caller, self._waiting_since, self._stats)
+        return Read(request, self._too_old)
 
     def _open(self, member: Member, header: pb.Header | None, now: float) -> list[Step]:
         place, steps = self._place, list[Step]()

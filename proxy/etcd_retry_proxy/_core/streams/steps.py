@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.retry.outcomes import Verdict
+from etcd_retry_proxy._core.retry.steps import Report as Report
 from etcd_retry_proxy._core.rpc import Failure
-from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 
 @dataclass(slots=True)
@@ -49,14 +48,6 @@ class Read:
     member: Member
     request: bytes = b""
     deadline: float | None = None
-
-
-@dataclass(slots=True)
-class Report:
-    """Tell the cluster's trackers of a member's header or failure. None is for a reply that was stale."""
-
-    member: Member
-    finding: pb.Header | Verdict | None
 
 
 @dataclass(slots=True)
