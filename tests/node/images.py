@@ -53,7 +53,8 @@ def enter(empty, folders, *namespaces):
 
 
 def build_all():
-    toolchain.path("kubectl")
+    for program in ("kubectl", "helm", "steady-calls"):
+        toolchain.path(program)
     return [control_plane(CURRENT), control_plane(PREVIOUS), released_proxy(), proxy()]
 
 
@@ -164,6 +165,7 @@ def _buildah(name, script, output, folders):
 
 def _node_root():
     """It has no Python, so whatever a test does on a node, it does without."""
+    # iptables, which kube-proxy needs, comes with the network plugins.
     return _debian(
         "root", "trixie", "containerd,runc,containernetworking-plugins,buildah,netavark,iproute2,jq"
     )

@@ -28,9 +28,10 @@ SIDECAR = "etcd-retry-proxy"
 
 # Blocks that are reserved for documentation.
 _NODES, _PODS = "192.0.2.{}", "198.51.100.{}/26"
+SERVICES = "203.0.113.0/28"
 _GATEWAY = _NODES.format(254)
 _CLONE_NEWNET = 0x40000000
-# There is no systemd, no cgroup to write to, and no iptables.
+# There is no systemd, and no cgroup to write to.
 _KUBELET = {
     "cgroupDriver": "cgroupfs",
     "cgroupsPerQOS": False,
@@ -167,6 +168,7 @@ class Machine:
             "kubernetesVersion": f"v{self.release.version}",
             "imageRepository": "example.test",
             "controlPlaneEndpoint": f"{self.address}:6443",
+            "networking": {"serviceSubnet": SERVICES},
             "dns": {"disabled": True},
             "proxy": {"disabled": True},
             "encryptionAlgorithm": "ECDSA-P256",
@@ -209,6 +211,15 @@ class Machine:
         _ip(f"route replace {address} via {self.address}")
         return address
 
+    async def start_kube_proxy(self):
+        """Runs it as a process of the node, and makes every Service reachable from the tests."""
+        # The size of the connection table is the whole machine's, and 0 leaves it alone.
+        await self.sh(f"""
+            {self.release.programs}/kube-proxy --kubeconfig $KUBECONFIG --proxy-mode iptables \
+                --conntrack-max-per-core 0 > /var/log/kube-proxy.log 2>&1 &
+        """)
+        _ip(f"route replace {SERVICES} via {self.address}")
+
     def pids(self, program):
         """The node's processes that run `program` or `program serve`, as the node numbers them."""
         found = []
@@ -223,10 +234,12 @@ class Machine:
         """The end of each log that might explain a failure."""
         logs = [
             self.file("/var/log/kubelet.log"),
+            self.file("/var/log/kube-proxy.log"),
             *self.file("/var/log/pods").glob("*kube-apiserver*/*/*.log"),
+            *self.file("/var/log/pods").glob(f"*_{SIDECAR}-*/*/*.log"),
         ]
         return {
-            f"{self.name} {'/'.join(log.parts[-2:])}": "\n".join(log.read_text().splitlines()[-25:])
+            f"{self.name} {'/'.join(log.parts[-3:])}": "\n".join(log.read_text().splitlines()[-25:])
             for log in logs
             if log.exists()
         }

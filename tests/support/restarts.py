@@ -70,8 +70,9 @@ class Activated:
 class SteadyCalls:
     """Afterwards, `figures` has `calls`, `longest`, `errors` and `wrong`."""
 
-    def __init__(self, urls, prefix="/steady/"):
+    def __init__(self, urls, prefix="/steady/", identity=None):
         self._flags = [f"-endpoints={','.join(urls)}", f"-prefix={prefix}"]
+        self._flags += identity.client_flags if identity else []
 
     async def __aenter__(self):
         self._folder = tempfile.TemporaryDirectory()

@@ -4,6 +4,8 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"flag"
 	"fmt"
@@ -66,11 +68,32 @@ func report() {
 	json.NewEncoder(os.Stdout).Encode(&figures)
 }
 
+func mutualTLS(caFile, certFile, keyFile string) *tls.Config {
+	ca, err := os.ReadFile(caFile)
+	if err != nil {
+		log.Fatal(err)
+	}
+	identity, err := tls.LoadX509KeyPair(certFile, keyFile)
+	if err != nil {
+		log.Fatal(err)
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(ca)
+	return &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{identity}}
+}
+
 func main() {
 	endpoints := flag.String("endpoints", "", "URL,URL")
 	prefix := flag.String("prefix", "/steady/", "where to write")
+	caFile := flag.String("cacert", "", "use TLS, and verify the server with this CA")
+	certFile := flag.String("cert", "", "the client certificate, with -cacert")
+	keyFile := flag.String("key", "", "the key of -cert")
 	flag.Parse()
-	client, err := clientv3.New(clientv3.Config{Endpoints: strings.Split(*endpoints, ","), Logger: zap.NewNop()})
+	config := clientv3.Config{Endpoints: strings.Split(*endpoints, ","), Logger: zap.NewNop()}
+	if *caFile != "" {
+		config.TLS = mutualTLS(*caFile, *certFile, *keyFile)
+	}
+	client, err := clientv3.New(config)
 	if err != nil {
 		log.Fatal(err)
 	}
