@@ -115,3 +115,17 @@ async def test_git_url_with_no_compiler_serves_and_runs_the_demo_on_a_fetched_et
     output = (await run(program, "demo", cwd=tmp_path, env=home, timeout=300)).stdout
     assert "etcd 3.4.16 is at" in output
     assert re.search(r"^Leader killed +2 +[1-9]", output, re.MULTILINE), output
+
+
+@pytest.mark.long
+async def test_the_manuals_commands_for_systemd_install_the_pinned_versions(repository, tmp_path):
+    lines = (CHECKOUT / "docs/deploy.md").read_text().splitlines()
+    script = "\n".join(line for line in lines if re.match(r"python3 -m venv /opt/|/opt/\S+/pip ", line))
+    script = script.replace("/opt/etcd-retry-proxy", str(tmp_path)).replace("python3", sys.executable, 1)
+
+    await run("sh", "-ec", script, cwd=repository, env={"PROXY_CALL_PATH": "interpreted"}, timeout=500)
+
+    assert VERSION in (await run(tmp_path / "bin/etcd-retry-proxy", "--version")).stdout
+    pins = re.findall(r"^\S+==\S+", (CHECKOUT / "deploy/image/requirements.txt").read_text(), re.MULTILINE)
+    installed = (await run(tmp_path / "bin/pip", "freeze")).stdout.lower().replace("_", "-")
+    assert set(re.findall(r"^\S+==\S+", installed, re.MULTILINE)) == set(pins)
