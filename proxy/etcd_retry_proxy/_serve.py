@@ -92,19 +92,20 @@ async def _serve(settings: Settings) -> None:
     telemetry = Telemetry(settings)
     emit = telemetry.emit
     transport = transport_of(settings)
+    poll_seconds = settings.timing.certificate_poll
     dial = partial(transport.dial, settings=settings)
 
     async with contextlib.AsyncExitStack() as stack:
         try:
-            to_etcd = CertificateFiles(PemFiles.of(settings, *TOWARD_ETCD), emit)
-            to_clients = CertificateFiles(PemFiles.of(settings, *TOWARD_CLIENTS), emit)
+            to_etcd = CertificateFiles(PemFiles.of(settings, *TOWARD_ETCD), emit, poll_seconds)
+            to_clients = CertificateFiles(PemFiles.of(settings, *TOWARD_CLIENTS), emit, poll_seconds)
             if settings.cert_file and (why := await transport.why_unservable(to_clients.pem, settings)):
                 raise ValueError(f"--cert-file '{settings.cert_file}': {why}")
             proxy = Proxy(
                 settings, lambda address: dial(address, to_etcd.pem), emit, random.Random(), look_up
             )
             if address := settings.metrics_listen:
-                control = ControlServer(handlers_of(Commands(proxy, telemetry)))
+                control = ControlServer(handlers_of(Commands(proxy)))
                 control_socket = await stack.enter_async_context(control.serving(address.port))
                 stack.enter_context(telemetry.admin_port(address, control_socket))
             http = _HttpSide(proxy, settings)

@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etcd_retry_proxy._core.admission import CALLS_PER_TURN, Admission, Start
+from etcd_retry_proxy._core.timing import Timing
 
 
 def spent(max_waiting):
-    admission = Admission(max_waiting)
+    admission = Admission(max_waiting, Timing())
     while admission.arrived("early", None, 0) is Start.NOW:
         pass
     return admission
@@ -79,7 +80,7 @@ def test_only_refusals_that_go_on_for_seconds_count_as_shedding():
     ),
 )
 def test_every_call_is_started_or_refused_once(limit, steps):
-    admission, arrived, ended, is_spent = Admission(limit), 0, [], False
+    admission, arrived, ended, is_spent = Admission(limit, Timing()), 0, [], False
     for now, step in enumerate([*steps, *["turn"] * 8]):
         if step == "turn":
             if is_spent:

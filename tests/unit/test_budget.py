@@ -2,11 +2,12 @@ import pytest
 
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget, backoff_seconds
+from etcd_retry_proxy._core.timing import Timing
 
 
 @pytest.mark.parametrize("calls_a_second", [0, 1000])
 def test_budget_allows_a_fifth_of_the_calls_plus_ten_a_second(calls_a_second):
-    budget, retries = RetryBudget(0), 0
+    budget, retries = RetryBudget(Timing(), 0), 0
     for millisecond in range(20_000):
         now = millisecond / 1000
         if calls_a_second:
@@ -17,7 +18,7 @@ def test_budget_allows_a_fifth_of_the_calls_plus_ten_a_second(calls_a_second):
 
 
 def test_budget_forgets_old_calls():
-    budget = RetryBudget(0)
+    budget = RetryBudget(Timing(), 0)
     for _ in range(100_000):
         budget.deposit(0)
     assert budget.tokens(0) == pytest.approx(20_100)
@@ -25,9 +26,14 @@ def test_budget_forgets_old_calls():
 
 
 def test_backoff_doubles_with_jitter_up_to_a_second():
-    assert [backoff_seconds(n, failover=False, chance=1) for n in (1, 2, 3, 9999)] == [0.04, 0.08, 0.16, 1]
-    assert backoff_seconds(9999, failover=False, chance=0) == 0.5
-    assert backoff_seconds(9999, failover=True, chance=1) == 0.1
+    assert [backoff_seconds(Timing(), n, failover=False, chance=1) for n in (1, 2, 3, 9999)] == [
+        0.04,
+        0.08,
+        0.16,
+        1,
+    ]
+    assert backoff_seconds(Timing(), 9999, failover=False, chance=0) == 0.5
+    assert backoff_seconds(Timing(), 9999, failover=True, chance=1) == 0.1
 
 
 def test_hold_queue_names_the_limit_and_frees_its_places():

@@ -8,6 +8,7 @@ from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.incidents import Incidents, Kind
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Code, Failure
+from etcd_retry_proxy._core.timing import Timing
 
 
 class Night:
@@ -15,7 +16,7 @@ class Night:
 
     def __init__(self):
         self.now, self.ended = 0.0, []
-        self.incidents = Incidents(lambda: 1000 + self.now)
+        self.incidents = Incidents(lambda: 1000 + self.now, Timing())
         self.see("", writable=False, a="probing", b="probing", c="probing")
         self.see("a")
 
@@ -106,7 +107,7 @@ def test_it_lasts_until_the_calls_that_it_caught_have_ended(night):
     assert (effects.longest_wait_seconds, effects.errors) == (7.1, 1)
 
 
-@pytest.mark.parametrize(("call_from", "seconds"), [(0.1, 2.5), (-1, incidents.STRAGGLER_SECONDS)])
+@pytest.mark.parametrize(("call_from", "seconds"), [(0.1, 2.5), (-1, Timing().straggler)])
 def test_neither_a_later_call_nor_one_that_never_ends_keeps_it_open(night, call_from, seconds):
     night.see("b")
     night.wait(seconds, oldest_call_from=call_from)

@@ -7,6 +7,7 @@ from etcd_retry_proxy._core.cluster.summary import describe, why_no_leader
 from etcd_retry_proxy._core.records import Quorum, Voters
 from etcd_retry_proxy._core.retry import fallbacks
 from etcd_retry_proxy._core.retry.receipts import Skip
+from etcd_retry_proxy._core.timing import Timing
 from tests.unit.test_cluster import Story
 
 
@@ -140,10 +141,10 @@ def test_a_leader_is_not_blamed_for_a_slower_network_or_one_pause():
 
 
 def test_exactly_once_counts_as_off_for_a_fault_and_not_for_a_writes_shape():
-    seen = fallbacks.Fallbacks()
+    seen = fallbacks.Fallbacks(Timing())
     seen.applied_without_receipt(Skip.OP_LIMIT, 0)
     assert not seen.why_off(None, 1)
     assert "the proxy may not write" in seen.why_off(Skip.PERMISSION_DENIED, 1)
     seen.applied_without_receipt(Skip.PERMISSION_DENIED, 2)
     assert "their client may not write" in seen.why_off(None, 3)
-    assert not seen.why_off(None, 2 + fallbacks.REMEMBERED_SECONDS)
+    assert not seen.why_off(None, 2 + Timing().fallback_memory)

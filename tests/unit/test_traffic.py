@@ -11,6 +11,7 @@ from etcd_retry_proxy._calls.meter import Meter
 from etcd_retry_proxy._cli.top_view import Traffic, as_json, key_text, render
 from etcd_retry_proxy._control import top
 from etcd_retry_proxy._core.retry.methods import METHODS
+from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._core.traffic import keys
 from etcd_retry_proxy._core.traffic.tally import MAX_ROWS, Row, Tally, count_events
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -147,10 +148,9 @@ def test_samples_add_up_in_bounded_memory_and_json_keeps_the_rest_as_one_row():
     assert (rows[-1]["name"], sum(row["calls"] for row in rows)) == ("(other)", 10_000)
 
 
-async def test_the_proxy_counts_only_while_a_top_reads(monkeypatch):
-    monkeypatch.setattr(top, "_GRACE_SECONDS", 0.01)
+async def test_the_proxy_counts_only_while_a_top_reads():
     meter = Meter(lambda _: None)
-    samples = top.samples(meter, 2, b"", 0)
+    samples = top.samples(meter, 2, b"", 0, Timing(top_grace=0.01))
     await anext(samples)
     assert meter.tallies
     await eventually(lambda: not meter.tallies, interval=0.005)

@@ -9,7 +9,6 @@ from etcd_retry_proxy._calls.relay import Relay
 from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import Method
-from etcd_retry_proxy._core.retry.patience import why_cancelled
 from etcd_retry_proxy._core.retry.steps import Request
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
 from etcd_retry_proxy._core.versions import with_version_at_most
@@ -111,7 +110,7 @@ class ClientCall(Asker):
         if self.work is not None:
             self.work.cancel()
         self.request = b""
-        self._end(why_cancelled(self.caller, self.context.now()))
+        self._end(self.context.patience.why_cancelled(self.caller, self.context.now()))
 
     def on_writable(self) -> None:
         if isinstance(self.work, Relay):

@@ -9,7 +9,6 @@ from etcd_retry_proxy._calls.relay import Relay
 from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import Method
-from etcd_retry_proxy._core.retry.patience import last_moment, why_cancelled
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
 from etcd_retry_proxy._ports import ClientStream
 
@@ -37,7 +36,7 @@ class PlainStream(Asker):
         self.work: Work | None = None
         self._on_end: OnEnd | None = on_end
         self._has_request = False
-        deadline = last_moment(caller)
+        deadline = context.patience.last_moment(caller)
         self._timer = None if deadline is None else context.loop.call_at(deadline, self._deadline_passed)
 
     def on_request(self, request: bytes) -> None:
@@ -58,7 +57,7 @@ class PlainStream(Asker):
             self.work.client_writable()
 
     def on_cancel(self) -> None:
-        self.end(why_cancelled(self.caller, self.context.now()))
+        self.end(self.context.patience.why_cancelled(self.caller, self.context.now()))
 
     def answer(self, result: Reply | Failure) -> None:
         """The call ended before any message came."""

@@ -12,6 +12,7 @@ from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget
 from etcd_retry_proxy._core.retry.delivery import World
 from etcd_retry_proxy._core.retry.fallbacks import Fallbacks
 from etcd_retry_proxy._core.retry.outcomes import BUG, Verdict
+from etcd_retry_proxy._core.retry.patience import Patience
 from etcd_retry_proxy._core.retry.steps import Report
 from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.members import Members
@@ -20,7 +21,7 @@ from etcd_retry_proxy._members.members import Members
 class Context:
     __slots__ = (
         *("calls", "emit", "loop", "members", "meter", "now", "random"),
-        *("fallbacks", "request_bytes", "settings", "unanswered", "world"),
+        *("fallbacks", "patience", "request_bytes", "settings", "unanswered", "world"),
     )
 
     def __init__(self, settings: Settings, members: Members, emit: Emit, random: Random) -> None:
@@ -28,13 +29,14 @@ class Context:
         self.members = members
         self.emit = emit
         self.meter = Meter(emit)
-        self.fallbacks = Fallbacks()
+        self.fallbacks = Fallbacks(settings.timing)
         self.random = random
         self.loop = asyncio.get_running_loop()
         self.now = self.loop.time
         holds = HoldQueue(settings.max_held_calls, settings.max_held_bytes)
-        budget = RetryBudget(self.now())
-        self.world = World(members.cluster, budget, holds, settings.retry_window, emit, random.random)
+        budget = RetryBudget(settings.timing, self.now())
+        self.patience = Patience(settings.retry_window, settings.timing)
+        self.world = World(members.cluster, budget, holds, self.patience, emit, random.random)
         self.calls = OpenCalls(members)
         self.unanswered = 0
         """Clients' unary calls that have not ended, but for those that block by design."""

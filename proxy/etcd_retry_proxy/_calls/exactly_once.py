@@ -14,7 +14,6 @@ from etcd_retry_proxy._core.metadata import has_token
 from etcd_retry_proxy._core.records import CallEnded, Emit, ReceiptSkipped, Record, Retried, WriteDoubted
 from etcd_retry_proxy._core.retry import methods, outcomes, receipts
 from etcd_retry_proxy._core.retry.delivery import Hold
-from etcd_retry_proxy._core.retry.patience import inquiry_limit, limit_of
 from etcd_retry_proxy._core.retry.receipts import Skip, Slot, Write
 from etcd_retry_proxy._core.retry.settling import Copy, ReadBack, SendAgain, SendBare, Settle, Step
 from etcd_retry_proxy._core.retry.slots import OWN_TXN, without_a_slot
@@ -109,7 +108,7 @@ class _ReceiptedWrite(Asker):
     def _send_copy(self, slot: Slot, now: float) -> None:
         context, client = self._context, self._client
         attempt_id = b"%016x" % context.random.getrandbits(64)
-        copy = self._copy = Copy(self._write, slot, attempt_id, self._lost_slots)
+        copy = self._copy = Copy(self._write, slot, attempt_id, context.settings.timing, self._lost_slots)
         method, plan = _AS_TXN[client.method], methods.WRAPPED_WRITE
         request = Request(method, plan, copy.begin(), client.caller, client.arrived_at, client.stats)
         call = self._call = Call(context, request, self)
@@ -164,7 +163,7 @@ class _ReceiptedWrite(Asker):
         context, client, now = self._context, self._client, self._context.now()
         self._lost_slots = step.lost_slots
         client.stats.trouble = client.stats.trouble or step.reason
-        limit, failure = limit_of(client.caller, client.arrived_at, context.settings.retry_window)
+        limit, failure = context.patience.limit_of(client.caller, client.arrived_at)
         if now >= limit:
             client.answer(failure)
             return
@@ -181,7 +180,7 @@ class _ReceiptedWrite(Asker):
 
     async def _inquire(self, copy: Copy, step: Step | None) -> None:
         context, client = self._context, self._client
-        limit = inquiry_limit(client.caller, client.arrived_at, context.settings.retry_window, context.now())
+        limit = context.patience.inquiry_limit(client.caller, client.arrived_at, context.now())
         try:
             async with asyncio.timeout_at(limit if limit < math.inf else None):
                 while isinstance(step, (Settle, ReadBack)):

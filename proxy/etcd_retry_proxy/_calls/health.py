@@ -9,7 +9,6 @@ from etcd_retry_proxy._calls.client_stream import PlainStream
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-_POLL_SECONDS: Final = 0.5
 _UNKNOWN_SERVICE: Final = Failure(Code.NOT_FOUND, "unknown service", Origin.PROXY, reason="answer")
 _MALFORMED: Final = Failure(Code.INTERNAL, "grpc: error unmarshalling request", Origin.PROXY, reason="answer")
 
@@ -39,7 +38,8 @@ class HealthWatch(PlainStream):
         if result != told and self.client.writable:
             self.client.send(result.body)
             told = result
-        self.work = self.context.loop.call_later(_POLL_SECONDS, self._tell_if_changed, request, told)
+        seconds = self.context.settings.timing.health_poll
+        self.work = self.context.loop.call_later(seconds, self._tell_if_changed, request, told)
 
 
 def _reply(status: pb.HealthResponse.Status) -> Reply:

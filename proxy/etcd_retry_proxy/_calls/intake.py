@@ -18,9 +18,10 @@ class Intake:
     def __init__(self, context: Context, start: Callable[[ClientCall, float], None]) -> None:
         self._context = context
         self._start = start
-        self._admission: Admission[ClientCall] = Admission(context.settings.max_held_calls)
+        settings = context.settings
+        self._admission: Admission[ClientCall] = Admission(settings.max_held_calls, settings.timing)
         # A low --max-held-bytes is meant for outages, and must not fail a large write to a healthy cluster.
-        self._max_open_bytes = max(context.settings.max_held_bytes, 2 * context.settings.max_request_bytes)
+        self._max_open_bytes = max(settings.max_held_bytes, 2 * settings.max_request_bytes)
 
     @property
     def is_shedding(self) -> bool:

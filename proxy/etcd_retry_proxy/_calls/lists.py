@@ -11,7 +11,6 @@ from etcd_retry_proxy._calls.open_calls import Waits
 from etcd_retry_proxy._core.cluster.latency import LONG_REPLY_BYTES
 from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.retry.patience import last_moment
 from etcd_retry_proxy._core.retry.steps import Report
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
 from etcd_retry_proxy._core.streams.listing import Close, Listing, Open, Read, Send, Step
@@ -121,8 +120,9 @@ class StreamedList(PlainStream):
         assert links is not None
         metadata = links.metadata_for(self.caller, needs_leader=step.needs_leader)
         source = self._source = _Source(self, links, now)
+        deadline = self.context.patience.last_moment(self.caller)
         # A list is bulk, and must not delay watches.
-        source.upstream = links.calls.stream(self.method.path, metadata, last_moment(self.caller), source)
+        source.upstream = links.calls.stream(self.method.path, metadata, deadline, source)
         source.upstream.send(step.request)
         source.upstream.half_close()
         if not self.client.writable:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Final
+from functools import partial
 
 from google.protobuf.message import DecodeError
 
@@ -17,21 +17,9 @@ from etcd_retry_proxy._core.locks.release import Resign, Unlock
 from etcd_retry_proxy._core.records import CallEnded, Problem
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import METHODS, WATCH, Method
-from etcd_retry_proxy._core.retry.patience import last_moment, why_cancelled
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
 from etcd_retry_proxy._ports import ClientStream, StreamHandler
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-UNARY_RECIPES: Final[dict[Method, Callable[[bytes, Caller], Recipe]]] = {
-    METHODS["/v3lockpb.Lock/Lock"]: Lock,
-    METHODS["/v3lockpb.Lock/Unlock"]: Unlock,
-    METHODS["/v3electionpb.Election/Campaign"]: Campaign,
-    METHODS["/v3electionpb.Election/Proclaim"]: Proclaim,
-    METHODS["/v3electionpb.Election/Resign"]: Resign,
-    METHODS["/v3electionpb.Election/Leader"]: Leader,
-}
-_LAST_WITHDRAWALS_SECONDS: Final = 2.0
-_POLL_SECONDS: Final = 0.02
 
 _OnEnd = Callable[[Failure | None], None]
 
@@ -43,6 +31,14 @@ class Locks:
         """`start` begins an ordinary call."""
         self.context, self.streams, self.start = context, streams, start
         self.running: set[_Run] = set()
+        self.unary_recipes: dict[Method, Callable[[bytes, Caller], Recipe]] = {
+            METHODS["/v3lockpb.Lock/Lock"]: partial(Lock, timing=context.settings.timing),
+            METHODS["/v3lockpb.Lock/Unlock"]: Unlock,
+            METHODS["/v3electionpb.Election/Campaign"]: partial(Campaign, timing=context.settings.timing),
+            METHODS["/v3electionpb.Election/Proclaim"]: Proclaim,
+            METHODS["/v3electionpb.Election/Resign"]: Resign,
+            METHODS["/v3electionpb.Election/Leader"]: Leader,
+        }
 
     def call(self, client: ClientCall, now: float) -> None:
         def end(result: Reply | Failure | None) -> None:
@@ -54,8 +50,8 @@ class Locks:
         run = client.work = _Run(self, client.stats, end)
         # The others end with their last inner call, which knows whether a write is in doubt.
         if client.method.plan.blocks:
-            run.end_at(last_moment(client.caller))
-        run.begin(UNARY_RECIPES[client.method], client.take_request(), client.caller)
+            run.end_at(self.context.patience.last_moment(client.caller))
+        run.begin(self.unary_recipes[client.method], client.take_request(), client.caller)
 
     def observe(
         self, caller: Caller, client: ClientStream, stats: CallEnded, on_end: _OnEnd
@@ -64,9 +60,10 @@ class Locks:
 
     async def close(self) -> None:
         """Once the callers are gone, give their keys a moment to leave the line."""
-        until = self.context.now() + _LAST_WITHDRAWALS_SECONDS
+        timing = self.context.settings.timing
+        until = self.context.now() + timing.last_withdrawals
         while self.running and self.context.now() < until:  # noqa: ASYNC110 - it happens once.
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(timing.shutdown_poll)
         for run in list(self.running):
             run.finish(Done("the proxy stopped before etcd answered"))
 
@@ -156,7 +153,8 @@ class _Run:
             self._replace_work(watch)
             watch.handler.on_message(step.request)
         elif isinstance(step, Pause):
-            wake = context.loop.call_later(step.seconds, self.take, lambda recipe, now: recipe.woke(now))
+            seconds = context.settings.timing.recipe_retry
+            wake = context.loop.call_later(seconds, self.take, lambda recipe, now: recipe.woke(now))
             self._replace_work(wake)
         else:
             self.finish(step)
@@ -259,10 +257,10 @@ class _Observer:
             client.end(failure)
             on_end(failure)
 
-        self._now, self._caller = locks.context.now, caller
+        self._context, self._caller = locks.context, caller
         self._has_request = False
         self._run = _Run(locks, stats, end, client)
-        self._run.end_at(last_moment(caller))
+        self._run.end_at(locks.context.patience.last_moment(caller))
 
     def on_message(self, message: bytes) -> None:
         if not self._has_request:
@@ -277,4 +275,4 @@ class _Observer:
         self._run.client_writable()
 
     def on_cancel(self) -> None:
-        self._run.finish(why_cancelled(self._caller, self._now()))
+        self._run.finish(self._context.patience.why_cancelled(self._caller, self._context.now()))

@@ -2,13 +2,11 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import Final, Protocol
+from typing import Protocol
 
 from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._members.members import Members
-
-_SWEEP_SECONDS: Final = 0.025
 
 Waits = dict[tuple[MemberLinks, bool], float]
 """For a member, and for writes and other calls apart: when the oldest unanswered attempt was sent."""
@@ -27,6 +25,7 @@ class OpenCall(Protocol):
 class OpenCalls:
     def __init__(self, members: Members) -> None:
         self._members = members
+        self._sweep_seconds = members.settings.timing.sweep
         self._loop = asyncio.get_running_loop()
         self._calls: dict[OpenCall, None] = {}
         """Oldest first."""
@@ -50,14 +49,14 @@ class OpenCalls:
             call.wake()
 
     def _plan_sweep(self, now: float) -> None:
-        self._sweep_at = now + _SWEEP_SECONDS
+        self._sweep_at = now + self._sweep_seconds
         self._loop.call_at(self._sweep_at, self._sweep)
 
     def _sweep(self) -> None:
         assert self._sweep_at is not None
         members = self._members
         now = members.woke(self._sweep_at)
-        late, self._sweep_at = now - self._sweep_at > _SWEEP_SECONDS, None
+        late, self._sweep_at = now - self._sweep_at > self._sweep_seconds, None
         if not self._calls:
             return
         self._plan_sweep(now)

@@ -83,7 +83,9 @@ class UnknownMethod(PlainStream):
         upstream = self._upstream = links.calls.stream(self.method.path, metadata, deadline, sink)
         upstream.keep_open()  # It may be a write, whose outcome only this attempt can tell.
         reword = outcomes.of_unlisted_method
-        self.work = sink.relay = Relay(self.context, links, upstream, self.client, reword, self.end, None)
+        self.work = sink.relay = Relay(
+            self.context, links, upstream, self.client, reword, self.end, waits_for_ever=True
+        )
         self.client.resume()
 
     def on_message(self, message: bytes) -> None:

@@ -7,14 +7,13 @@ from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
 from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.retry.outcomes import REOPEN
-from etcd_retry_proxy._core.retry.patience import REPLACEABLE_TRANSFER_SECONDS, TRANSFER_SECONDS
 from etcd_retry_proxy._core.rpc import Failure
 from etcd_retry_proxy._members.links import MemberLinks
 from etcd_retry_proxy._ports import ClientStream, UpstreamStream
 
 
 class Relay:
-    """`patience_seconds` is how long a member that was left may send nothing. None is for ever.
+    """A member that was left may send nothing for `Timing.transfer`, unless the relay `waits_for_ever`.
 
     If the client `asks_again` by itself, it is not kept waiting that long while another member serves.
     A client's own keepalive would find such a member, but it is the proxy that answers its pings.
@@ -28,8 +27,8 @@ class Relay:
         client: ClientStream,
         reword: Callable[[Failure], Failure],
         on_end: Callable[[Failure | None], None],
-        patience_seconds: float | None = TRANSFER_SECONDS,
         *,
+        waits_for_ever: bool = False,
         asks_again: bool = False,
     ) -> None:
         self._context = context
@@ -38,7 +37,7 @@ class Relay:
         self._client = client
         self._reword = reword
         self._on_end: Callable[[Failure | None], None] | None = on_end
-        self._patience_seconds = patience_seconds
+        self._waits_for_ever = waits_for_ever
         self._asks_again = asks_again
         self._timer: asyncio.TimerHandle | None = None
         self.started_at = self._heard_at = context.now()
@@ -77,13 +76,13 @@ class Relay:
 
     def wake(self) -> None:
         self._stop_timer()
-        if self._on_end is None or self._patience_seconds is None or not self._member.ejected:
+        if self._on_end is None or self._waits_for_ever or not self._member.ejected:
             return
-        now = self._context.now()
+        now, timing = self._context.now(), self._context.settings.timing
         if not self._client.writable:
             self._heard_at = now  # The silence is of the client's making.
         replaceable = self._asks_again and self._context.members.route(Route.FIRST) is not None
-        patience = REPLACEABLE_TRANSFER_SECONDS if replaceable else self._patience_seconds
+        patience = timing.replaceable_transfer if replaceable else timing.transfer
         if now >= (limit := self._heard_at + patience):
             self.on_end(REOPEN)
         else:

@@ -17,7 +17,7 @@ from etcd_retry_proxy._calls.exactly_once import write_once
 from etcd_retry_proxy._calls.intake import Intake
 from etcd_retry_proxy._calls.joins import change_members
 from etcd_retry_proxy._calls.lists import StreamedList
-from etcd_retry_proxy._calls.locks import UNARY_RECIPES, Locks
+from etcd_retry_proxy._calls.locks import Locks
 from etcd_retry_proxy._calls.meter import MeteredStream
 from etcd_retry_proxy._calls.passthrough import ServerStream, UnknownMethod
 from etcd_retry_proxy._calls.streams import Streams
@@ -37,7 +37,6 @@ from etcd_retry_proxy._members.saved_members import SavedMembers
 from etcd_retry_proxy._members.slots import SlotKeeper
 from etcd_retry_proxy._ports import CallHandler, ClientStream, Dial, LookUp, Responder, StreamHandler
 
-_DRAIN_POLL_SECONDS: Final = 0.02
 _UNARY_PATHS: Final = frozenset(path for path, method in METHODS.items() if method.shape is Shape.UNARY)
 _ANSWERED_PROMPTLY: Final = frozenset(METHODS[path].name for path in _UNARY_PATHS) - WAIT_BY_DESIGN
 
@@ -88,7 +87,7 @@ class Proxy:
         self._draining = True
         context, streams = self._context, self._open_streams
         while context.unanswered or any(streams[method.name] for method in methods.TRANSFERS):  # noqa: ASYNC110 - an event would cost every call something.
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            await asyncio.sleep(context.settings.timing.shutdown_poll)
 
     async def tidy_up(self) -> None:
         """Take out of etcd what the proxy has put there: the keys of waiting locks, and its slots."""
@@ -176,7 +175,7 @@ class Proxy:
             methods.COMPACT: self._streams.compact,
             methods.DEFRAGMENT: lambda call, _: call.answer(outcomes.ADDRESS_A_MEMBER),
             **dict.fromkeys(membership.CHANGES, lambda call, _: change_members(call, turn)),
-            **dict.fromkeys(UNARY_RECIPES, self._locks.call),
+            **dict.fromkeys(self._locks.unary_recipes, self._locks.call),
         }
         if self._slots is not None:
             drivers |= dict.fromkeys(receipts.COVERED, partial(write_once, self._slots))

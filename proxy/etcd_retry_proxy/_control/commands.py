@@ -9,18 +9,18 @@ from etcd_retry_proxy._control.protocol import ControlError
 from etcd_retry_proxy._control.server import Handler
 from etcd_retry_proxy._control.top import samples
 from etcd_retry_proxy._members import operating
-from etcd_retry_proxy._telemetry.telemetry import Telemetry
 
 
 class Commands:
     """Each public method is the command of that name."""
 
-    def __init__(self, proxy: Proxy, telemetry: Telemetry) -> None:
+    def __init__(self, proxy: Proxy) -> None:
         self._proxy = proxy
-        self._telemetry = telemetry
 
     def top(self, depth: int, under: str, seconds: float) -> AsyncGenerator[Any, None]:
-        return samples(self._proxy.meter, depth, bytes.fromhex(under), seconds)
+        return samples(
+            self._proxy.meter, depth, bytes.fromhex(under), seconds, self._proxy.members.settings.timing
+        )
 
     async def accept(self, endpoint: str) -> str:
         with _as_control_error():

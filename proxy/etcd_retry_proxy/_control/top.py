@@ -5,15 +5,16 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any, Final, TypeVar
 
 from etcd_retry_proxy._calls.meter import Meter
+from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._core.traffic.tally import FIGURES, Table, Tally
 
 _Name = TypeVar("_Name")
 _ROWS_SENT: Final = 512
-# A `top` that is suspended stops reading, and calls must not go on paying for it.
-_GRACE_SECONDS: Final = 5.0
 
 
-async def samples(meter: Meter, depth: int, under: bytes, seconds: float) -> AsyncGenerator[Any, None]:
+async def samples(
+    meter: Meter, depth: int, under: bytes, seconds: float, timing: Timing
+) -> AsyncGenerator[Any, None]:
     """An empty sample once counting has begun, and then each interval's traffic."""
     loop, tally = asyncio.get_running_loop(), Tally(depth, under)
 
@@ -32,7 +33,7 @@ async def samples(meter: Meter, depth: int, under: bytes, seconds: float) -> Asy
                 "clients": _rows(tally.clients, str),
             }
             tally.clear()
-            began_at, timer = loop.time(), loop.call_later(_GRACE_SECONDS, stop_counting)
+            began_at, timer = loop.time(), loop.call_later(timing.top_grace, stop_counting)
             try:
                 yield sample
             finally:

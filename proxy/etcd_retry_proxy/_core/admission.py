@@ -10,18 +10,13 @@ from collections import defaultdict, deque
 from enum import Enum, auto
 from typing import Final, Generic, TypeVar
 
+from etcd_retry_proxy._core.timing import Timing
+
 _T = TypeVar("_T")
 
 CALLS_PER_TURN: Final = 64
 _MOST_CALLS_PER_TURN: Final = 512
-# Well above what a call costs, so that calls alone never make a turn long enough to raise the allowance.
-_TURN_SECONDS_PER_CALL: Final = 0.0005
 MANY_IN_FLIGHT: Final = 2_048
-_PAUSE_SECONDS: Final = 0.02
-_PATIENT_SECONDS: Final = 64.0
-_HOPELESS_SECONDS: Final = 0.25
-_SUSTAINED_SECONDS: Final = 5.0
-_CALM_SECONDS: Final = 2.0
 
 
 class Start(Enum):
@@ -36,7 +31,8 @@ class Admission(Generic[_T]):
     So kube-apiserver's health reads, which allow 2 s, do not queue behind its requests, which allow 60.
     """
 
-    def __init__(self, max_waiting: int) -> None:
+    def __init__(self, max_waiting: int, timing: Timing) -> None:
+        self._timing = timing
         self._max_waiting = max_waiting
         self._lanes: dict[int, deque[tuple[_T, float]]] = defaultdict(deque)
         """Each call, with the time after which it is refused."""
@@ -59,13 +55,13 @@ class Admission(Generic[_T]):
 
         Refusals cost much less in a row than one by one among other work.
         """
-        lane = self._lanes[int(min(max(timeout, 0), _PATIENT_SECONDS)).bit_length()]
+        lane = self._lanes[int(min(max(timeout, 0), self._timing.patient)).bit_length()]
         full = self._waiting >= self._max_waiting
         if full and 2 * len(lane) >= self._waiting:
             self._excess.append(call)  # No other lane can be longer.
             return
         # Were calls started with no time left to finish, a long queue would leave no call answered.
-        lane.append((call, now + max(timeout - _HOPELESS_SECONDS, timeout / 2)))
+        lane.append((call, now + max(timeout - self._timing.hopeless, timeout / 2)))
         if full:
             self._excess.append(max(self._lanes.values(), key=len).pop()[0])
         else:
@@ -76,12 +72,12 @@ class Admission(Generic[_T]):
 
         When etcd falls behind, more calls only make it slower, and there a health read cannot pass them.
         """
-        return _PAUSE_SECONDS if unanswered - self._waiting >= MANY_IN_FLIGHT else 0.0
+        return self._timing.turn_pause if unanswered - self._waiting >= MANY_IN_FLIGHT else 0.0
 
     def turn_ended(self, turn_seconds: float, now: float) -> tuple[list[_T], list[_T], bool]:
         """The waiting calls to start, those to refuse, and whether this turn's allowance is spent too."""
         # Busy watches make turns long. That is no overload by calls, which keep their share of the time.
-        share = int(turn_seconds / _TURN_SECONDS_PER_CALL)
+        share = int(turn_seconds / self._timing.turn_per_call)
         self._allowance = min(max(share, CALLS_PER_TURN), _MOST_CALLS_PER_TURN)
         started = []
         refused, self._excess = self._excess, []
@@ -99,7 +95,7 @@ class Admission(Generic[_T]):
                 started.append(call)
                 self._allowance -= 1
         if refused:
-            if now - self._refused_at > _CALM_SECONDS:
+            if now - self._refused_at > self._timing.shedding_calm:
                 self._refusing_since = now
             self._refused_at = now
         return started, refused, not self._allowance
@@ -107,4 +103,4 @@ class Admission(Generic[_T]):
     def is_shedding(self, now: float) -> bool:
         """Whether calls have been refused for some seconds on end, and still are."""
         lasted = self._refused_at - self._refusing_since
-        return now - self._refused_at <= _CALM_SECONDS and lasted >= _SUSTAINED_SECONDS
+        return now - self._refused_at <= self._timing.shedding_calm and lasted >= self._timing.shedding

@@ -12,14 +12,10 @@ from typing import Final
 
 from etcd_retry_proxy._core import records as r
 from etcd_retry_proxy._core.retry import outcomes
+from etcd_retry_proxy._core.timing import Timing
 
 MAX_INCIDENTS: Final = 200
 MAX_EVENTS: Final = 12
-QUIET_SECONDS: Final = 2.0
-# Calls can stall, and even end, before a probe finds the cause.
-LOOK_BACK_SECONDS: Final = 2.0
-# A call with no deadline can hang for ever.
-STRAGGLER_SECONDS: Final = 60.0
 
 WAIT_BY_DESIGN: Final = frozenset(
     ("Lock/Lock", "Election/Campaign", "Cluster/MemberAdd", "Cluster/MemberPromote")
@@ -96,7 +92,8 @@ def is_error(call: r.CallEnded) -> bool:
 
 
 class Incidents:
-    def __init__(self, calendar_time: Callable[[], float]) -> None:
+    def __init__(self, calendar_time: Callable[[], float], timing: Timing) -> None:
+        self._timing = timing
         self._calendar_time = calendar_time
         self._past: deque[Incident] = deque(maxlen=MAX_INCIDENTS - 1)
         self._open: Incident | None = None
@@ -151,22 +148,22 @@ class Incidents:
                 self._has_served |= record.writable
 
     def tick(self, levels: r.Levels, now: float) -> Incident | None:
-        """Call this a few times within `QUIET_SECONDS`. Returns an incident that has just ended."""
+        """Call this a few times within `Timing.incident_quiet`. Returns an incident that has just ended."""
         if levels.receipts_off and not self._receipts_off:
             self._add(Event(Kind.RECEIPTS_OFF, levels.receipts_off), now)
         self._receipts_off = levels.receipts_off
         effects, self._effects = self._effects, Effects()
         if (incident := self._open) is None:
             self._recent.append((now, effects))
-            while self._recent[0][0] < now - LOOK_BACK_SECONDS:
+            while self._recent[0][0] < now - self._timing.incident_look_back:
                 self._recent.popleft()
             return None
         effects.add(Effects(levels.longest_wait_seconds))
         incident.effects.add(effects)
         if self._summary is not None and self._is_troubled(self._summary):
             incident.troubled_at = now
-        quiet_seconds = now - incident.troubled_at
-        if quiet_seconds < max(QUIET_SECONDS, min(levels.longest_wait_seconds, STRAGGLER_SECONDS)):
+        quiet_seconds, timing = now - incident.troubled_at, self._timing
+        if quiet_seconds < max(timing.incident_quiet, min(levels.longest_wait_seconds, timing.straggler)):
             return None
         incident.ongoing, self._open = False, None
         self._past.append(incident)

@@ -51,6 +51,7 @@ class Timing:
     longest_election: float = 12
     """With an election timeout of 5 s. Only after this is a loss reported while enough voters may be up."""
 
+    link_poll: float = 0.05
     quiet_link: float = 1
     """How long a connection may bring nothing before it is asked a cheap question."""
     dead_link: float = 1.25
@@ -93,6 +94,52 @@ class Timing:
     disaster: float = 30
     """How long the served history must be gone before a minority of the voters can replace it."""
 
+    # Calls
+    deadline_slack: float = 0.05
+    """Lets the caller's own timer fire first, so that it sees what a direct call would show it."""
+    early_cancel: float = 0.05
+    """A caller whose deadline passes cancels its call, up to this long before our copy of the deadline."""
+    first_failover_pause: float = 0.004
+    longest_failover_pause: float = 0.1
+    first_backoff: float = 0.04
+    longest_backoff: float = 1
+    """The bounds of the pause before a retry. After a failover it only keeps a call from spinning."""
+    budget_memory: float = 10
+    sweep: float = 0.025
+    """How often open calls are searched for overdue ones."""
+    transfer: float = 10
+    """How long a member that was given up may send nothing of a transfer that nobody else can take over."""
+    replaceable_transfer: float = 0.5
+    """The same for the reply to a read, when its client would get another member by asking again."""
+
+    # Overload
+    turn_per_call: float = 0.0005
+    """Well above what a call costs, so that calls alone never make a turn long enough to allow more."""
+    turn_pause: float = 0.02
+    patient: float = 64
+    """Calls with longer timeouts all share one lane."""
+    hopeless: float = 0.25
+    """A call with less time left is refused rather than started."""
+    shedding_calm: float = 2
+    shedding: float = 5
+    """Refusals count as shedding once they have gone on for the second, with no gap longer than the first."""
+
+    # Membership changes
+    join_poll: float = 0.25
+    join_answer: float = 0.3
+    """Leaves time for etcd's refusal to reach the caller before its deadline."""
+    first_join_attempt: float = 2
+    member_update: float = 15
+    """etcd has no timeout of its own here, and raft drops a change that overlaps another without a word."""
+
+    # Locks and elections
+    recipe_retry: float = 0.25
+    prompt_withdrawal: float = 7
+    """etcd's own request timeout, at its default settings."""
+    late_claim: float = 30
+    """How long after its caller's deadline a write may still be answered, so that it can be withdrawn."""
+    last_withdrawals: float = 2
+
     # Streams
     progress: float = 3
     progress_retry: float = 0.01
@@ -113,10 +160,33 @@ class Timing:
     command_wait: float = 20
     """How long `drain` and `undrain` wait for their member."""
 
-    # Receipt slots
+    # Receipts
+    inquiry_retry: float = 0.1
+    inquiry: float = 1
+    """A write that fell into doubt late still gets this long to be settled."""
+    fallback_memory: float = 300
+    """How long a write without a receipt is reported: enough for an alert to see a seldom writer."""
+    slot_retry: float = 0.2
+    slot_revoke: float = 2
     slot_lease: int = 60
     slot_renewal: float = 5
     slot_shrink: float = 30
+
+    # The process
+    login_retry: float = 5
+    """The pause after a refused login. Checking a password costs the member about 100 ms of CPU."""
+    certificate_poll: float = 1
+    health_poll: float = 0.5
+    shutdown_poll: float = 0.02
+    top_grace: float = 5
+    """A `top` that is suspended stops reading, and calls must not go on paying for it."""
+
+    # Incidents
+    incident_look_back: float = 2
+    """Calls can stall, and even end, before a probe finds the cause."""
+    incident_quiet: float = 2
+    straggler: float = 60
+    """How long an incident waits for a call that it caught. One with no deadline can hang for ever."""
 
     def __post_init__(self) -> None:
         for names in _ORDERS:
@@ -134,5 +204,14 @@ _ORDERS: Final = (
     ("first_penalty", "longest_penalty"),
     ("silence", "probation"),
     ("progress_retry", "leave_ejected", "trial", "progress", "stay", "leave_slow"),
-    ("slot_renewal", "slot_lease"),
+    ("link_poll", "overdue", "quiet_link", "dead_link"),
+    ("first_failover_pause", "first_backoff", "longest_failover_pause", "longest_backoff", "budget_memory"),
+    ("sweep", "overdue", "replaceable_transfer", "list_retry", "transfer"),
+    ("turn_per_call", "turn_pause", "hopeless", "shedding_calm", "shedding", "patient"),
+    ("join_poll", "first_join_attempt", "member_update"),
+    ("shutdown_poll", "recipe_retry", "last_withdrawals", "prompt_withdrawal", "late_claim"),
+    ("deadline_slack", "inquiry_retry", "inquiry"),
+    ("slot_retry", "slot_renewal", "slot_lease"),
+    ("stall", "incident_look_back"),
+    ("incident_quiet", "straggler"),
 )

@@ -13,8 +13,6 @@ from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._ports import Link
 from etcd_retry_proxy._waiting import discard_task, wait_for_event
 
-_LOOK_SECONDS: Final = 0.05
-
 # gRPC refuses an unknown service by quoting its name, so this is large both ways, and needs no rights.
 # HTTP/2's header compression cannot shorten these letters.
 _LARGE_PATH: Final = f"/etcd_retry_proxy.{'XZ' * 3000}/PathCheck"
@@ -23,30 +21,29 @@ _LARGE_REQUEST: Final = bytes(16 << 10)
 
 async def until_dead(members: Members, links: MemberLinks, link: Link) -> None:
     """A dead link looks like an idle one, so a quiet link is asked something, sooner if a call waits."""
-    now = members.loop.time
+    now, timing = members.loop.time, members.cluster.timing
     due = links.check_due if link is links.calls else asyncio.Event()
     while True:
-        if (pause := link.heard_at + members.cluster.timing.quiet_link - now()) > 0:
-            await wait_for_event(due, max(pause, _LOOK_SECONDS))
+        if (pause := link.heard_at + timing.quiet_link - now()) > 0:
+            await wait_for_event(due, max(pause, timing.link_poll))
         else:
-            await asyncio.sleep(_LOOK_SECONDS)
-        if now() - link.heard_at >= members.cluster.timing.overdue and not await _is_alive(
-            members, links, link
-        ):
+            await asyncio.sleep(timing.link_poll)
+        if now() - link.heard_at >= timing.overdue and not await _is_alive(members, links, link):
             return
 
 
 async def _is_alive(members: Members, links: MemberLinks, link: Link) -> bool:
-    question = asyncio.create_task(_hear_every_connection(link, members.loop.time()))
+    timing = members.cluster.timing
+    question = asyncio.create_task(_hear_every_connection(link, members.loop.time(), timing.link_poll / 5))
     asked_at = None
     try:
-        while not (await asyncio.wait([question], timeout=_LOOK_SECONDS))[0]:
+        while not (await asyncio.wait([question], timeout=timing.link_poll))[0]:
             if asked_at is None or link.heard_at >= asked_at:
                 # Not counted from the call: had the proxy been paused then, the question left late.
                 asked_at = members.loop.time()
                 link.poke()
                 members.link_silent(links, link, silent=True)
-            elif silence.is_dead(links.member, asked_at, link.heard_at, members.cluster.timing):
+            elif silence.is_dead(links.member, asked_at, link.heard_at, timing):
                 return False
             links.status_due.set()
     finally:
@@ -55,7 +52,7 @@ async def _is_alive(members: Members, links: MemberLinks, link: Link) -> bool:
     return True
 
 
-async def _hear_every_connection(link: Link, since: float) -> None:
+async def _hear_every_connection(link: Link, since: float, poll_seconds: float) -> None:
     link.poke()
     try:
         # A health check needs no rights, quorum or disk, and even its refusal is a sign of life.
@@ -64,7 +61,7 @@ async def _hear_every_connection(link: Link, since: float) -> None:
         if error.failure.origin is Origin.PROXY:
             return  # That is no silence.
     while link.heard_at < since:  # noqa: ASYNC110 - an event would cost every read from the socket.
-        await asyncio.sleep(_LOOK_SECONDS / 5)
+        await asyncio.sleep(poll_seconds)
 
 
 async def carries_large_messages(link: Link, timeout: float) -> bool:

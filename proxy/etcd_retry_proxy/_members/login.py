@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Final
 
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.records import Problem
@@ -14,9 +13,6 @@ from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 Send = Callable[[methods.Method, bytes, Metadata], Awaitable[bytes]]
-
-# Checking a password costs the member about 100 ms of CPU.
-_AFTER_REFUSAL_SECONDS: Final = 5.0
 
 
 class Login:
@@ -50,7 +46,7 @@ class Login:
         if settings.password is None or settings.user is None:
             return False
         async with self._lock:
-            if self._token != stale or now() - self._refused_at < _AFTER_REFUSAL_SECONDS:
+            if self._token != stale or now() - self._refused_at < settings.timing.login_retry:
                 return self._token != stale
             if why := settings.password.read_again():
                 self._members.emit(Problem("password not reloaded; keeping the last good one", why))

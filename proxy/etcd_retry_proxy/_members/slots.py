@@ -19,8 +19,6 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _BATCH: Final = 32
 _SPARE: Final = 4
-_AFTER_ERROR_SECONDS: Final = 0.2
-_REVOKE_SECONDS: Final = 2.0
 
 
 class SlotKeeper:
@@ -82,7 +80,7 @@ class SlotKeeper:
         self._closed = True
         if self._slots.lease_id:
             with contextlib.suppress(RpcError, TimeoutError):
-                async with asyncio.timeout(_REVOKE_SECONDS):
+                async with asyncio.timeout(self._timing.slot_revoke):
                     await self.login.call(own_call(methods.LEASE_REVOKE), self._lease_request())
 
     def _cluster_changed(self) -> None:
@@ -149,7 +147,7 @@ class SlotKeeper:
             self._batch //= 2
             return 0
         if outcomes.verdict_of(failure).retryable:
-            return 0 if failure is outcomes.OUTCOME_UNKNOWN else _AFTER_ERROR_SECONDS
+            return 0 if failure is outcomes.OUTCOME_UNKNOWN else self._timing.slot_retry
         denied = failure.message in outcomes.RIGHTS_ERRORS
         full = failure.message == outcomes.NO_SPACE
         self._slots.obstacle = Skip.PERMISSION_DENIED if denied else Skip.NO_SPACE if full else Skip.NO_SLOT

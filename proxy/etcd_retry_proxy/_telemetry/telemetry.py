@@ -26,7 +26,7 @@ class Telemetry:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._incidents = Incidents(time.time)
+        self._incidents = Incidents(time.time, settings.timing)
         self._snapshot = Snapshot(self._incidents.history)
         self._call_log = CallLog()
         self._events = EventLog()

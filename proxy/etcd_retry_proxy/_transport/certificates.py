@@ -4,14 +4,11 @@ import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Final
 
 from etcd_retry_proxy._core.records import CertificateLoaded, CertificateRejected, Emit, Problem
 from etcd_retry_proxy._ports import Pem
 from etcd_retry_proxy._transport.pem_files import Material, PemFiles
 from etcd_retry_proxy._waiting import wait_for_event
-
-_POLL_SECONDS: Final = 1.0
 
 Trial = Callable[[Pem, Pem], Awaitable[str]]
 """Given what is in use and what would replace it, says why not to, or nothing."""
@@ -44,10 +41,10 @@ class CertificateFiles:
     Open connections keep the certificates that they began with; new ones use `pem`.
     """
 
-    def __init__(self, files: Sequence[PemFiles], emit: Emit) -> None:
+    def __init__(self, files: Sequence[PemFiles], emit: Emit, poll_seconds: float) -> None:
         """Raises ValueError if a file is bad. One that is only out of date is used, for want of a better."""
         self.pem = Pem()
-        self._emit = emit
+        self._emit, self._poll_seconds = emit, poll_seconds
         self._due = asyncio.Event()
         self._roles = [_Role(each) for each in files]
         for role in self._roles:
@@ -61,7 +58,7 @@ class CertificateFiles:
     async def watch(self, trial: Trial | None = None) -> None:
         """Files that were turned down are judged again at each poll: the clock or etcd may have changed."""
         while self._roles:
-            await wait_for_event(self._due, _POLL_SECONDS)
+            await wait_for_event(self._due, self._poll_seconds)
             changes = {role: material for role in self._roles if (material := self._change_of(role))}
             # A new CA and a pair that it signed may only work together. Failing that, either may work alone.
             if len(changes) > 1 and not await self._take(changes, trial):

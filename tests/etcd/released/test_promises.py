@@ -21,6 +21,7 @@ from etcd_retry_proxy._core.records import Resolution
 from etcd_retry_proxy._core.retry.methods import PUT
 from etcd_retry_proxy._core.retry.receipts import Slot, as_write
 from etcd_retry_proxy._core.retry.settling import Copy
+from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._gateway.routes import ROUTES
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -169,7 +170,7 @@ def test_a_receipt_still_tells_its_writes_fate():
         slot = pb.KeyValue(key=key.encode(), value=value.encode(), mod_revision=7)
         settled = pb.TxnResponse(responses=[pb.OpResult(range=pb.RangeResponse(kvs=[slot]))])
         write = as_write(PUT, pb.PutRequest(key=b"key").SerializeToString(), b"/etcd-retry-proxy/")
-        copy = Copy(write, Slot(slot.key, b"earlier", 0), attempt_id.encode())
+        copy = Copy(write, Slot(slot.key, b"earlier", 0), attempt_id.encode(), Timing())
 
         copy.stuck()
         copy.settled(settled.SerializeToString())

@@ -7,12 +7,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from etcd_retry_proxy._lab.process import LocalError
-from etcd_retry_proxy._transport import certificates
 from tests.etcd.security.commands import check
 from tests.etcd.security.test_rotation import InPlace, expiry, is_served
 from tests.support import eventually, exceeds, reaches
 from tests.support.etcd import encode
-from tests.support.patching import running_first
+from tests.support.tuned import tuned
 
 
 async def test_a_caller_that_etcd_has_revoked_is_refused_by_the_proxy_too(
@@ -23,10 +22,9 @@ async def test_a_caller_that_etcd_has_revoked_is_refused_by_the_proxy_too(
     revoked.write_bytes(authority.revocation_list(first))
     flag = f"--client-crl-file={revoked}"
     cluster = await make_cluster(1, tls=authority.cluster_tls(), flags=[flag])
-    # Only SIGHUP makes this proxy read its files.
-    env = running_first(f"import {certificates.__name__} as it; it._POLL_SECONDS = 3600", tmp_path)
     flags = (*identity.client_flags, *identity.server_flags, flag)
-    proxy = await make_proxy(cluster, *flags, listen="https", env=env)
+    # Only SIGHUP makes this proxy read its files.
+    proxy = await make_proxy(cluster, *flags, listen="https", program=tuned(certificate_poll=3600))
 
     async def served(server):
         return [await is_served(server, caller.pem) for caller in (first, second)]

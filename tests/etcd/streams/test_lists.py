@@ -7,7 +7,7 @@ import itertools
 import grpc
 import pytest
 
-from etcd_retry_proxy._core.retry.patience import TRANSFER_SECONDS
+from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, eventually, get_op, put_op, reaches
 from tests.support.cluster import Cluster
@@ -175,7 +175,7 @@ async def test_long_range_does_not_wait_for_a_frozen_member(cluster, make_proxy,
     await eventually(lambda: proxy.metric("endpoint_state", state="stalled"))
 
     with pytest.raises(grpc.aio.AioRpcError) as broken:
-        await stream.receive(timeout=TRANSFER_SECONDS / 2)
+        await stream.receive(timeout=Timing().transfer / 2)
 
     assert broken.value.code() is grpc.StatusCode.UNAVAILABLE
     assert len((await client.get(PREFIX, prefix=True, limit=100)).kvs) == 100

@@ -14,12 +14,14 @@ from etcd_retry_proxy._core.locks.recipe import Ask, Done, Pause, Watch
 from etcd_retry_proxy._core.locks.release import Unlock
 from etcd_retry_proxy._core.retry.outcomes import OUTCOME_UNKNOWN
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
+from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.store import Store, as_reply, as_txn, writes
 from tests.support import delete_op, put_op
 
 KEY, RIVAL = b"lock/b", b"lock/a"
 SEEDS = range(2000)
+TIMING = Timing()
 
 
 def _method_of(ask):
@@ -110,7 +112,7 @@ class Order:
             self.holds, recipe = False, Unlock(pb.UnlockRequest(key=KEY).SerializeToString(), Caller())
         else:
             request = pb.ContendRequest(name=b"lock", lease=0xB).SerializeToString()
-            recipe = self.rng.choice([Lock, Campaign])(request, Caller())
+            recipe = self.rng.choice([Lock, Campaign])(request, Caller(), TIMING)
         self.current = Run(self, recipe)
         self.runs.append(self.current)
 

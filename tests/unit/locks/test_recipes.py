@@ -6,15 +6,15 @@ from etcd_retry_proxy._core.locks.contest import NOT_LEADER, Campaign, Lock
 from etcd_retry_proxy._core.locks.election import Observe
 from etcd_retry_proxy._core.locks.recipe import Ask, Done, Pause, Tell, Watch
 from etcd_retry_proxy._core.locks.release import Unlock
-from etcd_retry_proxy._core.locks.withdrawal import PROMPT_SECONDS
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.simulation.store import Store
 from tests.support import delete_op, put_op
-from tests.unit.locks.test_orders import KEY, RIVAL, serve
+from tests.unit.locks.test_orders import KEY, RIVAL, TIMING, serve
 
+PROMPT_SECONDS = TIMING.prompt_withdrawal
 REQUEST = pb.ContendRequest(name=b"lock", lease=0xB).SerializeToString()
 UNLOCK = pb.UnlockRequest(key=KEY).SerializeToString()
 DELETED = pb.WatchResponse(events=[pb.Event(type=pb.Event.DELETE, kv=pb.KeyValue(mod_revision=99))])
@@ -31,7 +31,7 @@ class Etcd(Store):
         return steps
 
     def waiter(self, kind=Lock, **caller):
-        recipe = kind(REQUEST, Caller(**caller))
+        recipe = kind(REQUEST, Caller(**caller), TIMING)
         assert isinstance(self.follow(recipe, recipe.begin(0))[0], Watch)
         return recipe
 
@@ -75,7 +75,7 @@ def test_a_call_that_never_waited_withdraws_its_key_only_from_behind_another(etc
     """A member deletes nothing then, so the client may go on to win with the key through a Mutex."""
     if not has_rival:
         etcd.do(delete_op(RIVAL))
-    lock = Lock(REQUEST, Caller())
+    lock = Lock(REQUEST, Caller(), TIMING)
     (creation,) = lock.answered(serve(etcd, lock.begin(0)[0]), 0)
     withdrawal = lock.left(0)
     assert withdrawal.begin(0) == []
@@ -109,7 +109,7 @@ def test_a_win_after_the_deadline_is_withdrawn(etcd):
 
 
 def test_only_a_call_that_has_its_place_outlasts_the_retry_window(etcd):
-    newcomer = Lock(REQUEST, Caller())
+    newcomer = Lock(REQUEST, Caller(), TIMING)
     newcomer.begin(0)
     assert newcomer.failed(outcomes.NO_MEMBER, 10) == [outcomes.NO_MEMBER]
 
@@ -121,7 +121,7 @@ def test_only_a_call_that_has_its_place_outlasts_the_retry_window(etcd):
 
 
 def test_a_creation_that_is_lost_is_not_sent_again(etcd):
-    lock = Lock(REQUEST, Caller())
+    lock = Lock(REQUEST, Caller(), TIMING)
     lock.answered(serve(etcd, lock.begin(0)[0]), 0)
     lock.failed(outcomes.OUTCOME_UNKNOWN, 0)
     assert etcd.follow(lock, lock.woke(1)) == [outcomes.OUTCOME_UNKNOWN]

@@ -8,6 +8,7 @@ from etcd_retry_proxy._core.retry import methods, outcomes, receipts, settling, 
 from etcd_retry_proxy._core.retry.ledger import Ledger
 from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.rpc import Code, Failure, Reply
+from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import compare_mod, delete_op, get_op, put_op
 from tests.unit.orders.world import KEY, NO_LEADER, OURS, World, explore
@@ -25,6 +26,7 @@ WRITES = {
 }
 DENIED = Failure(Code.PERMISSION_DENIED, "etcdserver: permission denied")
 SLOTS = b"/slots/"
+TIMING = Timing()
 
 
 def report(ledger, result):
@@ -95,7 +97,7 @@ class WithReceipts(World):
         return twin
 
     def state(self):
-        machine = sorted(pair for pair in vars(self.copy).items() if pair[0] != "_write")
+        machine = sorted(pair for pair in vars(self.copy).items() if pair[0] not in ("_write", "_timing"))
         return super().state(), self.duplicates, self.answer is None and repr((self.messages, machine))
 
     def events(self):
@@ -166,7 +168,7 @@ class WithReceipts(World):
             self.stop_waiting()
             self.messages, self.copies = self.messages - 1, self.copies + 1
             slot = receipts.Slot(SLOTS + b"%d" % (self.copies - 1), receipts.FREE, 0)
-            self.copy = settling.Copy(self.write, slot, b"%016x" % self.copies, step.lost_slots)
+            self.copy = settling.Copy(self.write, slot, b"%016x" % self.copies, TIMING, step.lost_slots)
             self.send("write", self.copy.begin())
         elif step is not None:
             # Sending it bare, or again, claims that no copy so far has applied or ever will. So does this.

@@ -26,8 +26,8 @@ from etcd_retry_proxy._core.locks.recipe import (
     Recipe,
     Step,
     as_etcd_words_it,
+    is_retryable,
     leaves_doubt,
-    passes,
     refusal,
 )
 from etcd_retry_proxy._core.locks.withdrawal import IN_DOUBT, MAY_BE_HELD, Withdrawal
@@ -35,13 +35,11 @@ from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.retry.outcomes import DEADLINE_PASSED
 from etcd_retry_proxy._core.retry.patience import has_given_up
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
-from etcd_retry_proxy._core.timing import NEVER
+from etcd_retry_proxy._core.timing import NEVER, Timing
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 SESSION_EXPIRED: Final = refusal("mutex: session is expired")
 NOT_LEADER: Final = refusal("election: not leader")
-_OUTLIVES_SECONDS: Final = 30.0
-"""How long after its caller's deadline a write may still be answered, so that it can be withdrawn."""
 
 
 class _Awaits(Enum):
@@ -55,10 +53,11 @@ class _Awaits(Enum):
 class Lock(Recipe):
     _if_key_is_lost = SESSION_EXPIRED
 
-    def __init__(self, request: bytes, caller: Caller) -> None:
+    def __init__(self, request: bytes, caller: Caller, timing: Timing) -> None:
+        self._timing = timing
         self._request = pb.ContendRequest.FromString(request)
         self._caller = caller
-        self._writer = replace(caller, deadline=caller.deadline and caller.deadline + _OUTLIVES_SECONDS)
+        self._writer = replace(caller, deadline=caller.deadline and caller.deadline + timing.late_claim)
         self._line = Line(self._request.name)
         self._awaits = _Awaits.SIGHT
         self._forget()
@@ -105,7 +104,7 @@ class Lock(Recipe):
             self._doubt = failure
         self._awaits = _Awaits.SIGHT
         # On a member, a call that has its place outlasts any loss of the leader.
-        if passes(failure) and (self._joined or self._doubt):
+        if is_retryable(failure) and (self._joined or self._doubt):
             return [Pause()]
         return [as_etcd_words_it(failure)]
 
@@ -126,14 +125,15 @@ class Lock(Recipe):
         if self._wrote_in_first_place or self._awaits is _Awaits.ADOPTION_IN_FIRST_PLACE:
             return Withdrawal(self._line, self._key, self._patient, otherwise=MAY_BE_HELD)
         has_waited = self._has_waited or self._awaits is _Awaits.ADOPTION
+        # If the proxy itself was paused, the caller has been gone for longer than we have known.
+        left_at = min(now, self._caller.deadline or now)
         return Withdrawal(
             self._line,
             self._key,
             self._patient,
             claim=self._claim,
             is_claiming=self._awaits in (_Awaits.CREATION, _Awaits.ADOPTION),
-            # If the proxy itself was paused, the caller has been gone for longer than we have known.
-            waited_until=min(now, self._caller.deadline or now) if has_waited else NEVER,
+            prompt_until=left_at + self._timing.prompt_withdrawal if has_waited else NEVER,
             otherwise=IN_DOUBT if self._doubt else "",
         )
 

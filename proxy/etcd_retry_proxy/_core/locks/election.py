@@ -6,7 +6,7 @@ from typing import Final
 from etcd_retry_proxy._core.locks import line
 from etcd_retry_proxy._core.locks.contest import NOT_LEADER
 from etcd_retry_proxy._core.locks.line import Line
-from etcd_retry_proxy._core.locks.recipe import Done, Pause, Recipe, Step, Tell, passes, refusal
+from etcd_retry_proxy._core.locks.recipe import Done, Pause, Recipe, Step, Tell, is_retryable, refusal
 from etcd_retry_proxy._core.locks.release import NO_LEADER_KEY
 from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.retry import outcomes
@@ -85,7 +85,7 @@ class Observe(Recipe):
     def failed(self, failure: Failure, now: float) -> list[Step]:
         if self._gives_up_at(failure):
             return [failure]
-        if passes(failure):
+        if is_retryable(failure):
             return [Pause()]
         # A member ends the stream with OK whatever refuses its read, even a lack of rights.
         return [Done() if failure.origin is Origin.ETCD else failure]

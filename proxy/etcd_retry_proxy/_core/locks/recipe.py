@@ -28,9 +28,7 @@ class Watch:
 
 @dataclass(frozen=True, slots=True)
 class Pause:
-    """Its end is `woke`."""
-
-    seconds: float = 0.25
+    """Call `woke` after `Timing.recipe_retry`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,15 +89,18 @@ def refusal(message: str) -> Failure:
 def as_etcd_words_it(failure: Failure) -> Failure:
     """A member's in-process client keeps an inner error's text and drops its code (rpctypes.Error).
 
-    An error that may pass keeps its code, which tells the client to ask again.
+    A retryable error keeps its code, which tells the client to ask again.
     """
-    if failure.origin is Origin.ETCD and failure.message.startswith("etcdserver: ") and not passes(failure):
+    if (
+        failure.origin is Origin.ETCD
+        and failure.message.startswith("etcdserver: ")
+        and not is_retryable(failure)
+    ):
         return replace(failure, code=Code.UNKNOWN)
     return failure
 
 
-def passes(failure: Failure) -> bool:
-    """Whether the same call could fare better later."""
+def is_retryable(failure: Failure) -> bool:
     return outcomes.verdict_of(failure).retryable
 
 

@@ -13,13 +13,11 @@ from typing import Final
 
 from etcd_retry_proxy._core.locks import line
 from etcd_retry_proxy._core.locks.line import Line, Sight
-from etcd_retry_proxy._core.locks.recipe import Done, Pause, Recipe, Step, leaves_doubt, passes
+from etcd_retry_proxy._core.locks.recipe import Done, Pause, Recipe, Step, is_retryable, leaves_doubt
 from etcd_retry_proxy._core.rpc import Caller, Failure
 from etcd_retry_proxy._core.timing import NEVER
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-PROMPT_SECONDS: Final = 7.0
-"""etcd's own request timeout, at its default settings."""
 IN_DOUBT: Final = "the outcome of its write is unknown"
 MAY_BE_HELD: Final = "it stands first, and another call with the same lease may hold the lock"
 
@@ -39,7 +37,7 @@ class Withdrawal(Recipe):
         *,
         claim: int = 0,
         is_claiming: bool = False,
-        waited_until: float = NEVER,
+        prompt_until: float = NEVER,
         otherwise: str = "",
     ) -> None:
         """With `is_claiming`, the write of a claim is still open, and its answer comes here.
@@ -48,7 +46,7 @@ class Withdrawal(Recipe):
         """
         self._line, self._key, self._claim, self._caller = of, key, claim, caller
         self._otherwise = otherwise
-        self._prompt_until = waited_until + PROMPT_SECONDS
+        self._prompt_until = prompt_until
         self._awaits = _Awaits.CLAIM if is_claiming else _Awaits.DELETION
 
     def begin(self, now: float) -> list[Step]:
@@ -69,7 +67,7 @@ class Withdrawal(Recipe):
             # A key that could be found now may be a later call's.
             self._otherwise = IN_DOUBT if leaves_doubt(failure) else self._otherwise
             return self._try(now)
-        return [Pause()] if passes(failure) else [Done(failure.message)]
+        return [Pause()] if is_retryable(failure) else [Done(failure.message)]
 
     def woke(self, now: float) -> list[Step]:
         return self._try(now)

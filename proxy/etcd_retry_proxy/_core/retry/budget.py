@@ -4,23 +4,23 @@ import math
 from dataclasses import dataclass
 from typing import Final
 
+from etcd_retry_proxy._core.timing import Timing
+
 _SHARE_OF_CALLS: Final = 0.2
 _PER_SECOND: Final = 10
-_MEMORY_SECONDS: Final = 10
 
 
 class RetryBudget:
     """Allows retries for 20% of recent calls plus 10 a second, so that they cannot feed an overload."""
 
-    _RESTING: Final = float(_PER_SECOND * _MEMORY_SECONDS)
-
-    def __init__(self, now: float) -> None:
-        self._tokens = self._RESTING
+    def __init__(self, timing: Timing, now: float) -> None:
+        self._memory = float(timing.budget_memory)
+        self._tokens = self._resting = _PER_SECOND * self._memory
         self._at = now
 
     def tokens(self, now: float) -> float:
         # Old deposits fade and debts refill along the same curve, at 10 a second from empty.
-        return self._RESTING + (self._tokens - self._RESTING) * math.exp((self._at - now) / _MEMORY_SECONDS)
+        return self._resting + (self._tokens - self._resting) * math.exp((self._at - now) / self._memory)
 
     def deposit(self, now: float) -> None:
         self._tokens = self.tokens(now) + _SHARE_OF_CALLS
@@ -34,12 +34,10 @@ class RetryBudget:
         return True
 
 
-def backoff_seconds(failures: int, *, failover: bool, chance: float) -> float:
-    """The pause before a retry, given a `chance` in [0, 1).
-
-    After a failover it only keeps a call from spinning.
-    """
-    first, longest = (0.004, 0.1) if failover else (0.04, 1.0)
+def backoff_seconds(timing: Timing, failures: int, *, failover: bool, chance: float) -> float:
+    """The pause before a retry, given a `chance` in [0, 1)."""
+    first = timing.first_failover_pause if failover else timing.first_backoff
+    longest = timing.longest_failover_pause if failover else timing.longest_backoff
     return min(first * 2.0 ** min(failures - 1, 10), longest) * (0.5 + chance / 2)
 
 

@@ -25,7 +25,7 @@ from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget, backoff_
 from etcd_retry_proxy._core.retry.ledger import Ledger
 from etcd_retry_proxy._core.retry.methods import Safety
 from etcd_retry_proxy._core.retry.outcomes import Verdict
-from etcd_retry_proxy._core.retry.patience import has_given_up, last_moment, limit_of
+from etcd_retry_proxy._core.retry.patience import Patience, has_given_up
 from etcd_retry_proxy._core.retry.steps import Attempt, Fail, Measure, Report, Request, Step, Wait
 from etcd_retry_proxy._core.rpc import Code, Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -43,11 +43,14 @@ class World:
     cluster: Cluster
     budget: RetryBudget
     holds: HoldQueue
-    retry_window: float
+    patience: Patience
     emit: records.Emit
     chance: Callable[[], float]
     """A number in [0, 1), for jitter."""
     order: WatchOrder = field(default_factory=WatchOrder)
+
+    def backoff(self, failures: int, *, failover: bool) -> float:
+        return backoff_seconds(self.cluster.timing, failures, failover=failover, chance=self.chance())
 
     def hold(self, size: int, stats: records.CallEnded, now: float) -> "Hold | None":
         """Take a place in the hold queue, if there is one."""
@@ -156,8 +159,7 @@ class Delivery:
             if not verdict.at_once:
                 self._failures += 1
                 failover = verdict.stale_view or verdict is outcomes.CONNECTION_LOST
-                pause = backoff_seconds(self._failures, failover=failover, chance=self._world.chance())
-                self._not_before = now + pause
+                self._not_before = now + self._world.backoff(self._failures, failover=failover)
                 return Report(attempt.member, None if failure is outcomes.STALE_REPLY else verdict)
         return self.woke(now)
 
@@ -297,7 +299,7 @@ class Delivery:
         ):
             # No quorum is when a backup matters most. An election is no such time, so one is waited out.
             world, arrived_at = self._world, self._request.arrived_at
-            limit, _ = limit_of(self._caller, arrived_at, world.retry_window)
+            limit, _ = world.patience.limit_of(self._caller, arrived_at)
             go_at = arrived_at + min(world.cluster.timing.election, (limit - arrived_at) / 2)
             return self._wait(go_at, now) if now < go_at else self._send(member, now, needs_leader=False)
         if member is self._checked:
@@ -311,7 +313,7 @@ class Delivery:
         if self._last is not None and not self._may_retry(self._last, member, now):
             return self._give_up(self._last_refusal())
         cluster = self._world.cluster
-        deadline = last_moment(self._caller)
+        deadline = self._world.patience.last_moment(self._caller)
         if self._attempt_seconds is not None:
             deadline = min(deadline or math.inf, now + self._attempt_seconds)
         is_write = self._plan.safety is not Safety.REPEATABLE
@@ -368,7 +370,7 @@ class Delivery:
             # No limit cuts short an attempt that may yet be answered.
             return Wait(until, stuck=True, may_hedge=self._may_hedge)
         self._troubled("stuck" if self._open else "no_leader")
-        limit, failure = limit_of(self._caller, self._request.arrived_at, world.retry_window)
+        limit, failure = world.patience.limit_of(self._caller, self._request.arrived_at)
         if now >= limit:
             verdict = self._last_verdict
             overloaded = (

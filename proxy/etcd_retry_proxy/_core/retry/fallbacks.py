@@ -4,9 +4,7 @@ import math
 from typing import Final
 
 from etcd_retry_proxy._core.retry.receipts import Skip
-
-# Long enough for an alert to see a client that writes seldom.
-REMEMBERED_SECONDS: Final = 300.0
+from etcd_retry_proxy._core.timing import Timing
 
 _FULL: Final = "etcd's database is full; free space and disarm the alarm"
 _NO_SLOTS: Final = {
@@ -24,7 +22,8 @@ _FAULTS: Final = {
 
 
 class Fallbacks:
-    def __init__(self) -> None:
+    def __init__(self, timing: Timing) -> None:
+        self._memory = timing.fallback_memory
         self._reason = Skip.NO_SLOT
         self._at = -math.inf
 
@@ -37,6 +36,7 @@ class Fallbacks:
         """Empty if all is well. `obstacle` is why no slot can be created."""
         if obstacle is not None:
             return f"writes go without a receipt: {_NO_SLOTS[obstacle]}"
-        if now - self._at < REMEMBERED_SECONDS:
-            return f"writes went without a receipt in the last 5 minutes: {_FAULTS[self._reason]}"
+        if now - self._at < self._memory:
+            minutes = self._memory / 60
+            return f"writes went without a receipt in the last {minutes:g} minutes: {_FAULTS[self._reason]}"
         return ""

@@ -18,12 +18,6 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 CHANGES: Final = (methods.MEMBER_ADD, methods.MEMBER_PROMOTE, methods.MEMBER_REMOVE, methods.MEMBER_UPDATE)
 
-_POLL_SECONDS: Final = 0.25
-# etcd has no timeout of its own here, and raft drops a change that overlaps another without a word.
-_FIRST_ATTEMPT_SECONDS: Final = 2.0
-_UPDATE_SECONDS: Final = 15.0
-# Leaves time for etcd's refusal to reach the caller before its deadline.
-_ANSWER_SECONDS: Final = 0.3
 _CHANGE: Final = replace(methods.WRITE, settled_elsewhere=True)
 # The check is for etcd 3.4, which has no linearizable list.
 _LIST: Final = replace(methods.REPEATABLE, check=True)
@@ -122,14 +116,14 @@ class Join:
     def __init__(
         self, world: World, change: Change, deadline: float | None, stats: records.CallEnded
     ) -> None:
-        self._world = world
+        self._world, self._timing = world, world.cluster.timing
         self._change = change
         self._deadline = deadline or math.inf
         self._stats = stats
         self._awaits = _Awaits.LIST
         self._give_up_at = math.inf
         self._hold: Hold | None = None
-        self._seconds = _FIRST_ATTEMPT_SECONDS
+        self._seconds = self._timing.first_join_attempt
         self._in_doubt = False
         """Some copy may have applied, or still may."""
         self._listed: pb.MemberListResponse | None = None
@@ -143,14 +137,14 @@ class Join:
     # Events
 
     def begin(self, join_window: float, now: float) -> Step:
-        self._give_up_at = min(now + (join_window or math.inf), self._deadline - _ANSWER_SECONDS)
+        self._give_up_at = min(now + (join_window or math.inf), self._deadline - self._timing.join_answer)
         return TakeTurn(math.inf if self._change.method is methods.MEMBER_UPDATE else self._deadline)
 
     def turn_came(self) -> Step:
         if self._change.method is not methods.MEMBER_UPDATE:
             return self._list(_Awaits.LIST)
         self._awaits = _Awaits.CHANGE
-        return Ask(self._change.method, methods.WRITE, self._change.request, _UPDATE_SECONDS)
+        return Ask(self._change.method, methods.WRITE, self._change.request, self._timing.member_update)
 
     def turn_missed(self) -> Step:
         return self._fail(self._refusal or outcomes.OUTCOME_UNKNOWN)
@@ -174,7 +168,7 @@ class Join:
 
     def woke(self, now: float) -> Step:
         self._release(now)
-        if now >= self._give_up_at - _POLL_SECONDS / 2:
+        if now >= self._give_up_at - self._timing.join_poll / 2:
             return self.turn_missed()
         return TakeTurn(self._give_up_at if self._refusal else self._deadline)
 
@@ -238,11 +232,11 @@ class Join:
 
     def _pause(self, now: float) -> Step:
         if not self._may_send:
-            self._give_up_at = min(self._give_up_at, now + (self._world.retry_window or math.inf))
+            self._give_up_at = min(self._give_up_at, now + self._world.patience.retry_window)
         self._hold = self._world.hold(len(self._change.request), self._stats, now)
         if self._hold is None:
             return self._fail(outcomes.HOLD_FULL)
-        return Pause(min(now + _POLL_SECONDS, self._give_up_at))
+        return Pause(min(now + self._timing.join_poll, self._give_up_at))
 
     def _release(self, now: float) -> None:
         if self._hold is not None:

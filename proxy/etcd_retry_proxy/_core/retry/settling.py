@@ -17,9 +17,9 @@ from etcd_retry_proxy._core.retry import outcomes, receipts
 from etcd_retry_proxy._core.retry.outcomes import Outcome
 from etcd_retry_proxy._core.retry.receipts import Fence, Skip, Slot, Write
 from etcd_retry_proxy._core.rpc import Failure, Origin, Reply
+from etcd_retry_proxy._core.timing import Timing
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-_ASK_AGAIN_SECONDS: Final = 0.1
 _MAX_LOST_SLOTS: Final = 3
 
 
@@ -83,7 +83,10 @@ class _Inquiry(Enum):
 class Copy:
     """Each event returns the next step, or None to wait for another event."""
 
-    def __init__(self, write: Write, slot: Slot, attempt_id: bytes, lost_slots: int = 0) -> None:
+    def __init__(
+        self, write: Write, slot: Slot, attempt_id: bytes, timing: Timing, lost_slots: int = 0
+    ) -> None:
+        self._timing = timing
         self._write = write
         self._slot = slot
         self._id = attempt_id
@@ -178,7 +181,7 @@ class Copy:
             return self._settle(Fence.DELETE)
         # A full hold queue or an empty budget ends the proxy's own calls too. This one is worth repeating.
         if outcomes.verdict_of(failure).retryable:
-            return self._settle(self._fence, _ASK_AGAIN_SECONDS)
+            return self._settle(self._fence, self._timing.inquiry_retry)
         return self.inquiry_failed()
 
     def read_back(self, raw: bytes | None) -> Step | None:
@@ -195,7 +198,7 @@ class Copy:
         if self._denial is not None and failure.message == outcomes.PERMISSION_DENIED:
             return SendBare(Skip.PERMISSION_DENIED)
         if outcomes.verdict_of(failure).retryable:
-            return ReadBack(step.request, _ASK_AGAIN_SECONDS)
+            return ReadBack(step.request, self._timing.inquiry_retry)
         return self.inquiry_failed()
 
     def inquiry_failed(self) -> Step | None:

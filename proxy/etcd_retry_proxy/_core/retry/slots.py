@@ -15,7 +15,6 @@ from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Hold, World
 from etcd_retry_proxy._core.retry.methods import Method
-from etcd_retry_proxy._core.retry.patience import limit_of
 from etcd_retry_proxy._core.retry.receipts import FREE, Skip, Slot
 from etcd_retry_proxy._core.rpc import Caller, Failure
 
@@ -36,7 +35,7 @@ def without_a_slot(
 ) -> tuple[Hold, float] | Skip | Failure:
     """While no slot is free, a write is held until a time, goes without a receipt, or fails."""
     stats.trouble = stats.trouble or "no_slot"
-    limit, failure = limit_of(caller, arrived_at, world.retry_window)
+    limit, failure = world.patience.limit_of(caller, arrived_at)
     if now < limit and (hold := world.hold(size, stats, now)):
         return hold, limit
     if world.cluster.view.routes[Route.LEADER] is not None:

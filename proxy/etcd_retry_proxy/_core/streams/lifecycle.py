@@ -26,10 +26,8 @@ from etcd_retry_proxy._core.metadata import HAS_LEADER
 from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.records import StreamResumed
 from etcd_retry_proxy._core.retry import outcomes
-from etcd_retry_proxy._core.retry.budget import backoff_seconds
 from etcd_retry_proxy._core.retry.delivery import World
 from etcd_retry_proxy._core.retry.methods import WATCH, Method
-from etcd_retry_proxy._core.retry.patience import last_moment
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
 from etcd_retry_proxy._core.streams import base, steps
 from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
@@ -61,7 +59,7 @@ class Shared:
         self._leaderless_since = self._looked_at = math.inf
 
     def pause_after(self, failures: int) -> float:
-        return backoff_seconds(failures, failover=failures < _QUICK_FAILURES, chance=self.world.chance())
+        return self.world.backoff(failures, failover=failures < _QUICK_FAILURES)
 
     def leaderless_since(self, now: float) -> float:
         """Since when members have said that they have no leader. While none answers, direct clients wait."""
@@ -103,9 +101,9 @@ class Lifecycle:
         self._steps: list[Step] = []
         self._ended = False
 
-        self._opened_at, self._deadline = now, last_moment(caller) or math.inf
+        self._opened_at, self._deadline = now, world.patience.last_moment(caller) or math.inf
         self._requires_leader = self._follows_leader or HAS_LEADER in caller.metadata
-        self._window = (HAS_LEADER in caller.metadata and world.retry_window) or math.inf
+        self._window = world.patience.retry_window if HAS_LEADER in caller.metadata else math.inf
         """How long members may say that they have no leader."""
         self._give_up_at = math.inf
 

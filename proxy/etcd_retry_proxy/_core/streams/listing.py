@@ -19,9 +19,8 @@ from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
-from etcd_retry_proxy._core.retry.budget import backoff_seconds
 from etcd_retry_proxy._core.retry.delivery import World
-from etcd_retry_proxy._core.retry.patience import TRANSFER_SECONDS, has_given_up, limit_of
+from etcd_retry_proxy._core.retry.patience import has_given_up
 from etcd_retry_proxy._core.retry.steps import Request
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
 from etcd_retry_proxy._core.streams.chunks import outline_of
@@ -206,7 +205,7 @@ class Listing:
         if current is not None:
             # A member that was given up may still finish, so its stream is kept until another can start.
             if current.ejected and isinstance(result, Failure):
-                if now >= self._silent_since(now) + TRANSFER_SECONDS:
+                if now >= self._silent_since(now) + self._timing.transfer:
                     return [End(result)]
             elif current.ejected and member is not None and member is not current:
                 return self._open(member, header, now)
@@ -311,7 +310,7 @@ class Listing:
             Close(failure),
             End(outcomes.REOPEN if failure.code in _MISLEADING else failure),
         ]
-        limit, _ = limit_of(self._caller, self._waiting_since, world.retry_window)
+        limit, _ = world.patience.limit_of(self._caller, self._waiting_since)
         if now >= limit or not self._place.can_go_on:
             return give_up
         # The first failure since a chunk is free, as a failover's is.
@@ -319,9 +318,7 @@ class Listing:
             world.emit(records.BudgetExhausted(_NAME))
             return give_up
         self._failures += 1
-        self._not_before = now + backoff_seconds(
-            self._failures, failover=self._failures == 1, chance=world.chance()
-        )
+        self._not_before = now + world.backoff(self._failures, failover=self._failures == 1)
         return [Close(failure), *self.wake(now)]
 
     def _fault_in(self, header: pb.Header, member: Member) -> Failure | None:
