@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from etcd_retry_proxy._core.cluster import history, revisions, succession
-from etcd_retry_proxy._core.order import WatchOrder
+from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.retry import delivery, outcomes
 from etcd_retry_proxy._core.streams.watch import WatchState
 from tests.simulation.play import Play
@@ -69,7 +69,7 @@ def watch_is_created_on_a_lagging_member(patch):
 
 
 def write_overtakes_a_watch(patch):
-    patch(WatchOrder, "write_sent", lambda order, revision: None)
+    patch(StartLimit, "write_sent", lambda limit, revision: None)
 
 
 def watch_moves_without_a_trial(patch):

@@ -18,7 +18,7 @@ from etcd_retry_proxy._core.cluster.state import Cluster
 from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.metadata import has_token
-from etcd_retry_proxy._core.order import WatchOrder
+from etcd_retry_proxy._core.order import StartLimit, WatchOrder
 from etcd_retry_proxy._core.records import Resolution
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget, backoff_seconds
@@ -101,6 +101,9 @@ class Delivery:
         self._may_hedge = request.plan is methods.READ
         self._checked: Member | None = None
         self._token_refused_by: tuple[int, ...] = ()
+        self._start_limits: tuple[StartLimit, ...] = ()
+        if request.plan.safety is not Safety.REPEATABLE and world.order.limits:
+            self._start_limits = world.order.write_came()
 
     # Events
 
@@ -247,8 +250,7 @@ class Delivery:
 
     @property
     def _follows_new_watch(self) -> bool:
-        limit = self._world.order.limit
-        return limit is not None and limit.uncreated > 0 and self._plan.safety is not Safety.REPEATABLE
+        return any(limit.is_awaited for limit in self._start_limits)
 
     @property
     def _doubts_token(self) -> bool:
@@ -327,8 +329,8 @@ class Delivery:
             stats.endpoints += (member.endpoint,)
         if not is_check:
             self._ledger.sent()
-            if self._world.order.limit is not None and is_write:
-                self._world.order.write_sent(revision)
+            for limit in self._start_limits:
+                limit.write_sent(revision)
         return attempt
 
     def _may_retry(self, last: Attempt, member: Member, now: float) -> bool:
