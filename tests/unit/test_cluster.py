@@ -227,6 +227,16 @@ def test_older_report_does_not_bring_back_a_replaced_leader(term):
     assert story.cluster.view.leader_id == 0
 
 
+def test_second_change_of_leader_is_followed_at_once_though_status_has_the_old_term():
+    story = Story()
+    story.elect(1, 6, among=[1, 2, 3])
+    story.run(0.2)
+    story.delay([1])
+    story.said[2]["leader_id"] = story.said[3]["leader_id"] = 3
+    story.run(0.1)
+    assert story.route(Route.LEADER) == 3
+
+
 def test_election_alone_leaves_nobody():
     story = Story()
     story.elect(0, 5, among=[1, 2, 3])

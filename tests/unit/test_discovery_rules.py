@@ -6,7 +6,7 @@ import pytest
 
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.cluster.discovery import discovered
-from etcd_retry_proxy._core.cluster.memory import Memory
+from etcd_retry_proxy._core.cluster.memory import Mark, Memory
 from etcd_retry_proxy._core.cluster.report import Roster
 from etcd_retry_proxy._members.saved_members import SavedMembers
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -33,8 +33,7 @@ WITH_HISTORY = json.loads(FORMAT_1) | {
         "term": 3,
         "members": ["a", "b"],
         "voters": ["a"],
-        "left": {"f": ["0"], "cdf818194e3a8c32": ["c", "d"]},
-        "empty": {"e": ["0"]},
+        "marks": {"left": {"f": ["0"], "cdf818194e3a8c32": ["c", "d"]}, "empty": {"e": ["0"]}},
         "provisional": False,
     }
 }
@@ -113,7 +112,10 @@ async def test_history_is_read_and_written(tmp_path):
     ours = 0xCDF818194E3A8C32
     roster, left = Roster(frozenset((0xA, 0xB)), frozenset((0xA,))), {(0xF, 0), (ours, 0xC), (ours, 0xD)}
     saved, problems = load(tmp_path, json.dumps(WITH_HISTORY))
-    assert (saved.memory, problems) == (Memory(ours, roster, 64, 3, left, {(0xE, 0)}), [])
+    assert (saved.memory, problems) == (
+        Memory(ours, roster, 64, 3, {Mark.LEFT: left, Mark.EMPTY: {(0xE, 0)}}),
+        [],
+    )
     await SavedMembers(tmp_path / "new", [parse_endpoint(SEED)], problems.append).save(saved.memory, SAVED)
     assert json.loads((tmp_path / "new" / "members.json").read_text()) == WITH_HISTORY
 

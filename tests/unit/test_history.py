@@ -1,7 +1,9 @@
 """Which history is served, as stories told to `Cluster` on a fake clock."""
 
+import gc
 import itertools
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -10,6 +12,7 @@ from etcd_retry_proxy._core.cluster.liveness import Probe
 from etcd_retry_proxy._core.cluster.memory import Memory
 from etcd_retry_proxy._core.cluster.report import Report, Roster, State
 from etcd_retry_proxy._core.cluster.state import Cluster
+from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.timing import Timing
 
 OURS, THEIRS = 0xA, 0xF
@@ -614,6 +617,11 @@ def test_provisional_choice_against_an_empty_majority_serves_neither_until_one_i
     assert story.run(2) == ""
     story.routed.clear()
     story.lose("ab")
+    story.connect(f=replace(foreign(), leader=0))
+    story.run()
+    assert not story.routed
+    story.nodes["f"].leader = 9
+    story = story.restarted()
     story.run()
     story.connect(a=Node(1, revision=2), b=Node(2, revision=2))
     story.run()
@@ -621,6 +629,54 @@ def test_provisional_choice_against_an_empty_majority_serves_neither_until_one_i
     assert all(f"accept {endpoint}`" in story.advice for endpoint in "af")
     story.accept(accepted)
     assert story.run() == served
+
+
+@pytest.mark.parametrize("was_seen", [False, True])
+def test_other_cluster_gains_nothing_by_answering_first_after_a_restart(was_seen):
+    story, theirs = Story("abc"), {"cluster_id": THEIRS, "leader": 8, "listed": (8, 9)}
+    story.connect(**three(listed=(1, 2, 3, 4, 5)))
+    story.run()
+    ours, strangers = story.nodes["a"], {"b": Node(8, **theirs), "c": Node(9, **theirs)}
+    if was_seen:
+        story.connect(**strangers)
+        story.run()
+    story = Story("abc", memory=story.cluster.history.memory)
+    story.connect(**strangers)
+    story.run(40 if was_seen else 1)
+    story.connect(a=ours)
+    assert (story.run(), story.restores) == ("a", 0)
+
+
+def test_provisional_choice_is_not_confirmed_when_its_rivals_disconnect():
+    story = Story("abc")
+    story.connect(a=forced(1))
+    story.run()
+    story.connect(b=Node(2, leader=0), c=Node(3, leader=0))
+    story.lose("bc")
+    assert story.run() == "a"
+    story.connect(b=Node(2, leader=2, term=4), c=Node(3, leader=2, term=4))
+    assert story.run(10) == "bc"
+
+
+def test_leader_of_a_new_history_gets_writes_at_once_though_its_term_is_lower():
+    story = Story("fab")
+    story.connect(f=foreign())
+    assert story.run(1.5) == "f"
+    story.connect(a=Node(1), b=Node(2))
+    assert story.run(0.8) == "ab"
+    assert story.cluster.view.routes[Route.LEADER].endpoint == "a"
+
+
+def test_member_that_passes_no_reads_does_not_keep_later_connections_in_memory():
+    story, connections = healthy(), weakref.WeakSet()
+    story.elect("a", 0, 2)
+    story.elect("bc", 2, 3)
+    for endpoint in "bc" * 10:
+        story.connect(**{endpoint: story.nodes[endpoint]})
+        story.run(0.5)
+        connections.add(story.cluster.endpoints[endpoint].member.revisions)
+    gc.collect()
+    assert len(connections) == 2
 
 
 def test_cluster_that_was_seen_empty_is_not_admitted_once_its_revision_has_caught_up():

@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from etcd_retry_proxy._core.address import Address, parse_endpoint
 from etcd_retry_proxy._core.cluster.discovery import may_dial
-from etcd_retry_proxy._core.cluster.memory import Memory, Name
+from etcd_retry_proxy._core.cluster.memory import Mark, Memory, Name
 from etcd_retry_proxy._core.cluster.report import Roster
 from etcd_retry_proxy._core.records import Emit, Problem
 
@@ -51,14 +51,12 @@ def _read_memory(cluster_id: int, history: object) -> Memory:
             "term": int(term),
             "members": list(ids),
             "voters": list(voters),
-            "left": left,
-            "empty": empty,
+            "marks": dict(marks),
             "provisional": bool(provisional),
         }:
             roster = Roster(frozenset(map(_id, ids)), frozenset(map(_id, voters))) if ids else None
-            return Memory(
-                cluster_id, roster, revision, term, _read_names(left), _read_names(empty), provisional
-            )
+            names = {mark: _read_names(marks[mark]) for mark in Mark if mark in marks}
+            return Memory(cluster_id, roster, revision, term, names, provisional)
     raise ValueError("its history lacks a field")
 
 
@@ -68,8 +66,7 @@ def _write_memory(memory: Memory) -> dict[str, Any]:
         "term": memory.term,
         "members": _hex(sorted(memory.roster.ids if memory.roster else ())),
         "voters": _hex(sorted(memory.roster.voters if memory.roster else ())),
-        "left": _write_names(memory.left),
-        "empty": _write_names(memory.empty),
+        "marks": {mark: _write_names(names) for mark, names in memory.marks.items()},
         "provisional": memory.provisional,
     }
 

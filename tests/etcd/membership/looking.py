@@ -56,4 +56,4 @@ def serving(members):
 def remembered(state_dir):
     file = state_dir / "members.json"
     assert file.exists()
-    return json.loads(file.read_text()).get("history", {"revision": 0, "left": {}})
+    return json.loads(file.read_text()).get("history", {"revision": 0, "marks": {}})

@@ -84,7 +84,7 @@ async def test_old_machines_that_boot_after_a_restore_do_not_take_over(
     cluster.members = [first]
     await cluster.restore(snapshot, [toolchain.path("restore-snapshot")], new_cluster_id=True)
     await fill(client)
-    await eventually(lambda: remembered(tmp_path)["left"])
+    await eventually(lambda: "left" in remembered(tmp_path)["marks"])
 
     for member in old:
         member.start()

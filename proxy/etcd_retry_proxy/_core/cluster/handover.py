@@ -61,8 +61,8 @@ class Handover:
 
 
 def wanted_move(view: View, previous_id: int, timing: Timing, now: float) -> Move | None:
-    leader = next((m for m in view.members if m.id == view.leader_id and not m.behind_balancer), None)
-    leader = view.leader or view.stalled_leader or leader
+    named = (m for m in view.members if m.id == view.leader_id and not m.behind_balancer)
+    leader = view.leader or view.stalled_leader or next(named, None)
     if leader is None:
         return None
     heirs = [m for m in view.serving if m.state is State.SERVING and m.id != leader.id]

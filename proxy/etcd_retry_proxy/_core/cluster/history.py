@@ -3,7 +3,8 @@
 A member cannot change its history without a restart. So each new connection must be *admitted* before it gets
 a call, and then keeps that trust until its reads go back or it leaves the member list. A member with a quorum
 that cannot be admitted is an *outsider*. It has diverged, or it belongs to another history, which
-`succession` may allow to take over.
+`succession` may allow to take over. So if the one member that was served turns out to have diverged, the
+majority takes over as another history, and clients start again.
 
 There are just three ways to get calls: admission (`_may_join`), a change of history (`_follow`), and, for the
 calls that need no quorum, having no leader and nothing against one (`_may_answer_alone`).
@@ -71,7 +72,6 @@ class History:
         self._chosen = memory.revision > 0
         self._provisional = memory.provisional or (not self._chosen and (self._pinned or not self.cluster_id))
         """No majority has held the served history yet."""
-        self._outvoted = False
         self._first_answer_at = math.inf
         self._quorum_at = now
         self._admitted: set[Member] = set()
@@ -79,8 +79,7 @@ class History:
         """The IDs of the members that have been admitted in this epoch, on any connection."""
         self._outsiders: dict[Member, float] = {}
         """With the time since which each has been one."""
-        self._marks: dict[Mark, set[Name]] = {mark: set() for mark in Mark}
-        self._marks |= {Mark.LEFT: set(memory.left), Mark.EMPTY: set(memory.empty)}
+        self._marks = {mark: set(memory.marks.get(mark, ())) for mark in Mark}
 
     @property
     def memory(self) -> Memory | None:
@@ -88,8 +87,8 @@ class History:
             return None
         # Rounded down to a power of two, so that it seldom has to be saved.
         revision = 1 << self.revision.bit_length() >> 1
-        left, empty = frozenset(self._marks[Mark.LEFT]), frozenset(self._marks[Mark.EMPTY])
-        return Memory(self.cluster_id, self.roster, revision, self._term, left, empty, self._provisional)
+        marks = {mark: frozenset(names) for mark, names in self._marks.items() if names}
+        return Memory(self.cluster_id, self.roster, revision, self._term, marks, self._provisional)
 
     # Events
 
@@ -119,8 +118,8 @@ class History:
         if member in self._admitted:
             self._provisional = False
             return
-        side = side_of(member, [other for other in members if other.passes_reads])
-        rivals = {(other.report.cluster_id, other.id) for other in members if other.passes_reads}
+        with_quorum = [other for other in members if other.passes_reads]
+        side, rivals = side_of(member, with_quorum), {(it.report.cluster_id, it.id) for it in with_quorum}
         if member.report.roster is None and not member.behind_balancer:
             # Without lists nobody knows which of the absent members were left.
             rivals |= {(self.cluster_id or 0, id_) for id_ in self._admitted_before}
@@ -174,6 +173,10 @@ class History:
     def lists(self, member_id: int) -> bool:
         return self.roster is None or member_id in self.roster.ids
 
+    def has_removed(self, member_id: int) -> bool:
+        """A provisional choice is not believed, or it would confirm itself by striking off its rivals."""
+        return not self._provisional and not self.lists(member_id)
+
     def wants_count(self, member: Member) -> bool:
         """Whether the member should be asked if it holds any data."""
         return member in self._outsiders and member.revisions.holds_data is None
@@ -214,11 +217,16 @@ class History:
             or any(self._name(member) in self._marks[mark] for mark in (Mark.BESIDE, Mark.EMPTY))
         )
 
+    @property
+    def _is_outvoted(self) -> bool:
+        return self._provisional and bool(self._marks[Mark.OUTVOTED])
+
     def _may_answer_alone(self, member: Member) -> bool:
         return (
             member.liveness.verdict is Health.NO_LEADER
             and self.lists(member.id)
             and not self._is_at_odds(member)
+            and not self._is_outvoted
             and self._name(member) not in self._marks[Mark.OUTSIDER]
             and not member.report.revision == EMPTY_REVISION < self.revision
             and not self._has_other_revisions(member)
@@ -349,7 +357,7 @@ class History:
             self._marks[Mark.OUTSIDER] |= names
             if old_lives and not (self._has_our_members(side) or (listed and share == 1)):
                 self._marks[Mark.BESIDE] |= names
-            claim = self._claim(side, members, share=share, rivals=len(groups) - 1, since=since, now=now)
+            claim = self._claim(side, endpoints, share=share, rivals=len(groups) - 1, since=since, now=now)
             if (refusal := refusal_of(claim, self._timing)) is None:
                 self._follow(side, members, now)
                 return
@@ -358,14 +366,15 @@ class History:
             # A member that has just joined is on nobody's list for a moment.
             if claim.seconds >= self._timing.start_wait:
                 self.refused.append((side, refusal))
-                self._outvoted |= claim.overrules and refusal in (Refusal.EMPTY, Refusal.WAS_EMPTY)
-        if self._provisional and self._outvoted and self._admitted:
+                if claim.overrules and refusal in (Refusal.EMPTY, Refusal.WAS_EMPTY):
+                    self._marks[Mark.OUTVOTED].add((self.cluster_id or 0, WHOLE_CLUSTER))
+        if self._is_outvoted and self._admitted:
             self.refused.append(([m for m in members if m in self._admitted], Refusal.OUTVOTED))
 
     def _claim(
         self,
         side: list[Member],
-        members: Sequence[Member],
+        endpoints: Collection[Endpoint],
         *,
         share: float,
         rivals: int,
@@ -377,8 +386,8 @@ class History:
         counts = {member.revisions.holds_data for member in side} - {None}
         old = [
             member
-            for member in members
-            if member not in self._outsiders and self._is_listed(member) and self.lists(member.id)
+            for member in (endpoint.member for endpoint in endpoints)
+            if member and member not in self._outsiders and self._is_listed(member) and self.lists(member.id)
         ]
         was_written = self.revision > EMPTY_REVISION or not self._chosen
         only_diverged = share <= 0.5 and same_id and all(member.id in self.diverged for member in side)
@@ -396,7 +405,7 @@ class History:
             is_blind=same_id and report.roster is None and not self._has_our_members(side),
             has_our_members=self._has_our_members(side),
             old_is_provisional=self._provisional,
-            old_is_connected=bool(old),
+            old_may_answer=bool(old) or any(endpoint.is_first_dial for endpoint in endpoints),
             old_answers=any(self._answers(member, now) for member in old),
             old_quorum_seconds=now - self._quorum_at,
         )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from etcd_retry_proxy._core.cluster.endpoint import Endpoint
 from etcd_retry_proxy._core.cluster.latency import Lists
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.cluster.report import State
+from etcd_retry_proxy._core.cluster.report import Report, State
 from etcd_retry_proxy._core.timing import NEVER, Timing
 
 
@@ -13,7 +13,7 @@ class Leadership:
     def __init__(self, timing: Timing, now: float) -> None:
         self._timing = timing
         self._started_at = now
-        self._last_leader_id = self._named_in_term = 0
+        self._last_leader_id = self._replaced_id = self._named_in_term = 0
         self._changed_at = NEVER
         self._slow_at = NEVER
         self._gone_at: dict[int, float] = {}
@@ -29,6 +29,9 @@ class Leadership:
         self._gone_at = {id_: at for id_, at in self._gone_at.items() if now - at < timing.hurry_after_loss}
         self._gone_at[member_id] = now if may_hand_over else now - timing.handover
 
+    def history_changed(self) -> None:
+        self._changed_at = NEVER
+
     def update(self, usable: Sequence[Member], lists: Lists, now: float) -> int:
         """Only a usable member is believed: one that is cut off inflates the term.
 
@@ -37,10 +40,7 @@ class Leadership:
         self.term = max((member.revisions.term for member in usable), default=self.term)
         self.quorum_at = max([self.quorum_at, *(member.liveness.read_sent_at for member in usable)])
         current = [m for m in usable if m.report.leader_id and m.report.term >= self.term]
-        if now - self._changed_at < self._timing.election:
-            # Whoever named the new leader may be unusable for a moment, which leaves only older reports.
-            last_id, term = self._last_leader_id, self._named_in_term
-            current = [m for m in current if m.report.leader_id == last_id or m.report.term > term]
+        current = [member for member in current if not self._is_outdated(member.report, now)]
         latest = max(current, key=lambda m: (m.report.term, m.liveness.status_sent_at), default=None)
         self.leader_id = (latest and latest.report.leader_id) or 0
         self.leader = next(
@@ -49,12 +49,22 @@ class Leadership:
         )
         replaced_id = 0
         if latest and self.leader_id != self._last_leader_id:
-            self._named_in_term, self._changed_at = latest.report.term, now
-            replaced_id, self._last_leader_id, self._slow_at = self._last_leader_id, self.leader_id, NEVER
+            replaced_id = self._replaced_id = self._last_leader_id
+            self._last_leader_id, self._named_in_term = self.leader_id, latest.report.term
+            self._changed_at, self._slow_at = now, NEVER
         leads_slowly = self.leader is not None and self.leader.latency.leads_slowly(lists, now)
         if leads_slowly and any(member.latency.has_quick_status(now) for member in usable):
             self._slow_at = now
         return replaced_id
+
+    def _is_outdated(self, report: Report, now: float) -> bool:
+        """Whoever named a new leader may be unusable for a moment, which leaves only older reports.
+
+        Status has the term of the latest entry that was applied, so it can name a new leader in an old term.
+        """
+        if now - self._changed_at >= self._timing.election or report.leader_id == self._last_leader_id:
+            return False
+        return report.term < self._named_in_term + (report.leader_id == self._replaced_id)
 
     def is_slow(self, now: float) -> bool:
         return now - self._slow_at < self._timing.slow_leader

@@ -1,7 +1,8 @@
 """What is held against other histories, and what of it outlasts a restart of the proxy."""
 
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Final
 
 from etcd_retry_proxy._core.cluster.report import Roster
@@ -12,8 +13,8 @@ Name = tuple[int, int]
 """A cluster ID and a member ID, which etcd never gives out again. Another cluster is `WHOLE_CLUSTER`."""
 
 
-class Mark(Enum):
-    """A mark is on a name, so a new connection does not end it. Serving that name again ends them all."""
+class Mark(StrEnum):
+    """A mark is on a name, so no new connection or restart ends it. Serving that name again ends them all."""
 
     LEFT = auto()
     """The proxy served it, and then followed another history. No member that lists it is admitted."""
@@ -23,6 +24,8 @@ class Mark(Enum):
     """It had a quorum while the served history had one. It is not followed, nor admitted with no witness."""
     OUTSIDER = auto()
     """It had a quorum and could not be admitted. It gets no call while nobody has a quorum."""
+    OUTVOTED = auto()
+    """An empty majority appeared while it was a provisional choice. It gets no call until it is confirmed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,5 @@ class Memory:
     revision: int = 0
     """One that the history had reached, or 0 if only the cluster ID is known."""
     term: int = 0
-    left: frozenset[Name] = frozenset()
-    empty: frozenset[Name] = frozenset()
+    marks: Mapping[Mark, frozenset[Name]] = field(default_factory=dict)
     provisional: bool = False

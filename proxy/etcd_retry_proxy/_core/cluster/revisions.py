@@ -76,6 +76,10 @@ class Revisions:
     def admitted(self) -> None:
         self.was_admitted, self.went_back, self._index_to_reach = True, False, 0
 
+    def disconnected(self) -> None:
+        """Or one member that makes no more reads would keep every later connection in memory."""
+        self._stale, self._reached = {}, set()
+
     def history_changed(self, *, is_new_history: bool) -> None:
         self._stale.clear()
         self.highest, self.term, self._index_to_reach = self.latest, 0, 0

@@ -87,6 +87,7 @@ class Cluster:
         endpoint = self.endpoints[url]
         if member := endpoint.member:
             member.standing = member.standing._replace(state=State.DOWN, ejected_at=now)
+            member.revisions.disconnected()
             endpoint.last_report = None if member.behind_balancer else member.report
             self._leadership.member_gone(member.id, may_hand_over=not in_silence, now=now)
         endpoint.member, endpoint.error = None, why
@@ -203,6 +204,8 @@ class Cluster:
     def _observe(self, members: Sequence[Member], now: float) -> None:
         history, leadership = self.history, self._leadership
         history.update(self.endpoints.values(), now)
+        if history.epoch is not self.view.epoch:
+            leadership.history_changed()
         latencies = [member.latency for member in members]
         for member in members:
             member.latency.update(self.lists, latencies, leads=member is self.view.leader, now=now)
@@ -291,7 +294,7 @@ class Cluster:
     def _absence(self, endpoint: Endpoint) -> State:
         """The state of an endpoint that has no connection."""
         last, history = endpoint.last_report, self.history
-        if last and last.cluster_id == history.cluster_id and not history.lists(last.member_id):
+        if last and last.cluster_id == history.cluster_id and history.has_removed(last.member_id):
             return State.REMOVED
         if endpoint.path_untested:
             return State.UNREACHABLE

@@ -50,7 +50,8 @@ class Claim:
     has_our_members: bool
     """It has the served member list. Two quorums of one list overlap, so there is no second cluster."""
     old_is_provisional: bool
-    old_is_connected: bool
+    old_may_answer: bool
+    """A member of the served history is connected, or some endpoint is still on its first dial."""
     old_answers: bool
     old_quorum_seconds: float
     """How long ago the served history last had a quorum."""
@@ -70,7 +71,7 @@ def _must_wait(claim: Claim, timing: Timing) -> bool:
     if not claim.is_majority:
         return claim.seconds < timing.silence or claim.old_quorum_seconds < timing.disaster
     # The old members get time to show that they live on, which makes this one `SEEN_BESIDE`.
-    may_live_on = claim.old_is_connected and not (claim.has_our_members or claim.overrules)
+    may_live_on = claim.old_may_answer and not (claim.has_our_members or claim.overrules)
     return may_live_on and claim.seconds < timing.silence
 
 

@@ -14,7 +14,7 @@ _DETAILS: Final = {
     State.STALLED: "it leaves probes unanswered while other members answer",
     State.NO_LEADER: "it knows of no leader, or cannot reach it",
     State.FOREIGN: "it belongs to another cluster",
-    State.SPLIT: "it holds another history under the same ID, as after --force-new-cluster or a wipe",
+    State.SPLIT: "its history is in dispute, as after --force-new-cluster or a wipe",
     State.DIVERGED: "its revision differs from the other members'",
     State.SLOW: "it has lately been much slower than another member",
     State.DRAINED: "an operator has drained it",

@@ -16,15 +16,19 @@ from etcd_retry_proxy._core.versions import Version
 
 class Route(StrEnum):
     FIRST = "the first healthy voter"
+    """For a linearizable read, and for a watch."""
     SECOND = "a healthy voter other than the first"
     """Where an overdue read is hedged."""
     LEADER = "the leader"
-    """Only the leader refuses safely during a handover; a follower's forward can vanish for 7 s."""
+    """For a write. Only the leader refuses safely in a handover; a follower's forward can vanish for 7 s."""
     SURE_LEADER = "the leader, while its lead is confirmed"
     """For a write that cannot be sent again."""
     LOCAL = "the leader, or the voter that has applied most if there is no quorum"
+    """For a serializable read."""
     BACKUP = "the first healthy voter, or the voter that has applied most if there is no quorum"
+    """For a snapshot."""
     OLDEST = "the healthy member with the lowest version"
+    """For Status."""
     NOWHERE = "no member"
 
 
