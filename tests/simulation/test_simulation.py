@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import random
 import sys
 
 import pytest
@@ -13,6 +14,7 @@ from etcd_retry_proxy._core.retry.budget import HoldQueue
 from etcd_retry_proxy._core.retry.ledger import Ledger
 from etcd_retry_proxy._core.streams.base import StreamState
 from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
+from etcd_retry_proxy._share import Share
 from tests.simulation import faults
 from tests.simulation.play import Play
 from tests.simulation.schedule import calls, schedule
@@ -133,6 +135,21 @@ PLAIN, RECEIPTS = {**AMPLE, "exactly_once": False}, {**AMPLE, "exactly_once": Tr
 WATCHING = {**PLAIN, "users": "watcher callers=1"}
 JOINS = {**PLAIN, "users": "joiners=2"}
 HASTY = {"exactly_once": False, "retry_window": 0.05}
+
+
+@pytest.mark.interpreted
+async def test_watches_keep_their_promises_when_their_events_wait_for_a_share_of_the_loop(monkeypatch):
+    """Work takes no time on the virtual clock, so no other schedule ever finds the share spent."""
+    rng, waited, pass_on = random.Random(0), [], streams._Stream.pass_on
+    monkeypatch.setattr(Share, "has_time", lambda _: rng.random() < 0.2)
+    monkeypatch.setattr(streams._Stream, "pass_on", lambda it: (waited.append(len(it._events)), pass_on(it)))
+
+    def search():
+        kinds = [faults.kill, faults.partition, faults.overload]
+        return [each for seed in range(20) for each in Play(calls(seed, kinds, **PLAIN)).run().violations]
+
+    assert await asyncio.to_thread(search) == []
+    assert {1, 2} <= set(waited)
 
 
 @pytest.mark.interpreted

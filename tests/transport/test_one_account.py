@@ -11,9 +11,9 @@ from etcd_retry_proxy._core.address import parse_listener
 from etcd_retry_proxy._core.rpc import Unfinished
 from etcd_retry_proxy._gateway import Gateway
 from etcd_retry_proxy._gateway import api_pb2 as api
-from etcd_retry_proxy._gateway.share import Share
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._ports import Pem
+from etcd_retry_proxy._share import Share
 from etcd_retry_proxy._transport.native import Listener
 from tests.etcd.gateway.client import Http, b64, request
 from tests.transport import wire as w
@@ -101,6 +101,19 @@ async def test_watchs_message_in_parts_is_one_line_and_if_short_one_chunk(
     assert len(json.loads(b"".join(chunks))["result"]["events"]) == count + 1
     assert (len(chunks) == 1) == is_one_chunk
     assert len((await http.result())["events"]) == 1
+
+
+async def test_short_event_overtakes_no_long_one(service, start):
+    http = await start(Http(service))
+    http.send(request("/v3/watch", {"create_request": {}}))
+    client, sizes = (await service.next()).client, (1, 100_000, 2, 3, 5_000, 4)
+    for size in sizes:
+        client.send(
+            api.WatchReply(watch_id=size, events=[{"kv": {"value": bytes(size)}}]).SerializeToString()
+        )
+        await asyncio.sleep(0)
+    await http.head()
+    assert tuple([int((await http.result())["watch_id"]) for _ in sizes]) == sizes
 
 
 @pytest.mark.parametrize("breaks", [False, True])

@@ -7,9 +7,8 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections import defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import Final
 
 from google.protobuf.message import DecodeError
 
@@ -23,10 +22,8 @@ from etcd_retry_proxy._core.streams import steps
 from etcd_retry_proxy._core.streams.cutting import cut_response
 from etcd_retry_proxy._core.streams.lifecycle import Lifecycle, Shared, concerns_watches
 from etcd_retry_proxy._ports import ClientStream, StreamHandler, UpstreamStream
+from etcd_retry_proxy._share import Share
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-_STREAMS_PER_TURN: Final = 64
-"""A failover wakes every stream at once. Between two batches the loop serves calls, renewals and probes."""
 
 _OnEnd = Callable[[Failure | None], None]
 _Group = dict["_Stream", None]
@@ -40,8 +37,10 @@ class Streams:
         self._watches: defaultdict[Member | None, _Group] = defaultdict(dict)
         """By the member that they are attached to."""
         self._renewals: _Group = {}
-        self._due_renewals: _Group = {}
-        self._due_watches: _Group = {}
+        self.share = Share()
+        self._due_renewals: OrderedDict[_Stream, None] = OrderedDict()
+        self._due_watches: OrderedDict[_Stream, None] = OrderedDict()
+        self._with_events: deque[_Stream] = deque()
         self._turn: asyncio.Handle | None = None
         self._view = context.members.cluster.view
         context.members.listeners.add(self._cluster_changed)
@@ -76,19 +75,28 @@ class Streams:
     def wake_soon(self, streams: Iterable["_Stream"], *, watches: bool) -> None:
         due = self._due_watches if watches else self._due_renewals
         due.update(dict.fromkeys(streams))
-        if due and self._turn is None:
-            self._turn = self.context.loop.call_soon(self._wake_batch)
+        if due:
+            self._go_on_soon()
 
-    def _wake_batch(self) -> None:
-        batch = list(
-            itertools.islice(itertools.chain(self._due_renewals, self._due_watches), _STREAMS_PER_TURN)
-        )
-        for stream in batch:
-            del (self._due_watches if stream.is_watch else self._due_renewals)[stream]
-        more = self._due_renewals or self._due_watches
-        self._turn = self.context.loop.call_soon(self._wake_batch) if more else None
-        for stream in batch:
-            stream.wake()
+    def pass_on_soon(self, stream: "_Stream") -> None:
+        self._with_events.append(stream)
+        self._go_on_soon()
+
+    def _go_on_soon(self) -> None:
+        if self._turn is None:
+            self._turn = self.context.loop.call_soon(self._go_on)
+
+    def _go_on(self) -> None:
+        """A failover wakes every stream at once, and a write can reach every watch. The two take turns."""
+        with_events, renewals, watches = self._with_events, self._due_renewals, self._due_watches
+        while (with_events or renewals or watches) and self.share.has_time():
+            if with_events:
+                with_events.popleft().pass_on()
+            if due := renewals or watches:
+                due.popitem(last=False)[0].wake()
+        self._turn = None
+        if with_events or renewals or watches:
+            self._go_on_soon()
 
     def _cluster_changed(self) -> None:
         before, self._view = self._view, self.context.members.cluster.view
@@ -112,6 +120,7 @@ class _Stream:
             "_context",
             "_due_at",
             "_ending",
+            "_events",
             "_life",
             "_member",
             "_method",
@@ -135,6 +144,8 @@ class _Stream:
         # These three come to thousands of streams at once, so they are kept for the stream's next `wake`.
         self._due_at = -math.inf
         self._compaction = 0
+        self._events: list[bytes] = []
+        """Messages of a watch that came when the turn's share was spent."""
         self._ending: tuple[Failure | None] | None = None
 
     # Events
@@ -154,10 +165,24 @@ class _Stream:
 
     def from_member(self, message: bytes) -> None:
         """Every watch event passes here, so it spares itself the detour through `_take`."""
-        try:
-            self._take_steps(self._life.from_member(message, self._now()))
-        except Exception as error:
-            self._end(self._context.report_bug(error, self._method.name))
+        if self._events:
+            assert self._upstream is not None
+            self._events.append(message)
+            self._upstream.pause()
+        elif self.is_watch and not self._streams.share.has_time():
+            self._events.append(message)
+            self._streams.pass_on_soon(self)
+        else:
+            try:
+                self._take_steps(self._life.from_member(message, self._now()))
+            except Exception as error:
+                self._end(self._context.report_bug(error, self._method.name))
+
+    def pass_on(self) -> None:
+        while self._events:
+            self._take(self._life.from_member, self._events.pop(0))
+        if self._client.writable:
+            self.on_writable()
 
     def upstream_writable(self) -> None:
         self._take(self._life.member_blocked, False)
@@ -178,6 +203,8 @@ class _Stream:
         if revision := self._compaction:
             self._compaction = 0
             self._take(self._life.compacting, revision)
+        if self._events:
+            self.pass_on()
         if self._ending is not None:
             self._take(self._life.upstream_ended, *self._ending)
         else:
@@ -259,6 +286,7 @@ class _Stream:
             if call is not None:
                 call.cancel()
         self._read = self._upstream = self._ending = None
+        self._events.clear()
         if self._member is not None:
             if self.is_watch:
                 self._streams.reads[self._member].withdraw(self._caught_up)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Final, Self, cast
 
 from etcd_retry_proxy._core import account
@@ -24,8 +24,9 @@ async def unary(service: Service, path: str, caller: Caller, request: bytes) -> 
 class AwaitedCall:
     """Both a `Responder` and a `ClientStream`. Leaving its `with` block cancels it, unless it has ended."""
 
-    def __init__(self, *, takes_parts: bool = False) -> None:
-        self._takes_parts = takes_parts
+    def __init__(self, *, takes_parts: bool = False, at_once: Callable[[bytes], bool] | None = None) -> None:
+        """`at_once` is offered each reply that no other is ahead of, and says whether it has taken it."""
+        self._takes_parts, self._at_once = takes_parts, at_once
         self.long_size: int | None = None
         """Set if the replies are the parts of one."""
         self._handler: CallHandler | None = None
@@ -94,7 +95,7 @@ class AwaitedCall:
         return self._backlog_bytes < _BACKLOG_BYTES
 
     def send(self, message: bytes) -> None:
-        if not self._ended:
+        if not self._ended and (self._backlog or self._at_once is None or not self._at_once(message)):
             self._backlog.append(message)
             self._count(len(message))
             self._news.set()

@@ -13,7 +13,7 @@ from etcd_retry_proxy._gateway.exchange import Body, Exchange, Response
 from etcd_retry_proxy._gateway.limits import Limits
 from etcd_retry_proxy._gateway.parsing import Head
 from etcd_retry_proxy._gateway.peer import Peer
-from etcd_retry_proxy._gateway.share import Share
+from etcd_retry_proxy._share import Share
 
 _UNREADABLE: Final = Head("", "", "", {})
 

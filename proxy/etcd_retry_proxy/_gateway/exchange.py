@@ -14,7 +14,7 @@ from etcd_retry_proxy._gateway.answers import Answer, BadHttp
 from etcd_retry_proxy._gateway.limits import Limits
 from etcd_retry_proxy._gateway.parsing import Head
 from etcd_retry_proxy._gateway.peer import Peer
-from etcd_retry_proxy._gateway.share import Share
+from etcd_retry_proxy._share import Share
 
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
 
@@ -172,9 +172,13 @@ class Response:
         if not self._begun:
             self.send(answer)
 
+    @property
+    def is_drained(self) -> bool:
+        return self._peer.writable.is_set()
+
     async def drained(self, timeout: float | None) -> None:
         """Wait until the client has caught up. Raises `TimeoutError`."""
-        if not self._peer.writable.is_set():
+        if not self.is_drained:
             async with asyncio.timeout(timeout):
                 await self._peer.writable.wait()
 

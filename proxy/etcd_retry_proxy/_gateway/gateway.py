@@ -12,7 +12,7 @@ from etcd_retry_proxy._gateway.connection import Connection
 from etcd_retry_proxy._gateway.exchange import Exchange
 from etcd_retry_proxy._gateway.health import ReportingService
 from etcd_retry_proxy._gateway.limits import Limits
-from etcd_retry_proxy._gateway.share import Share
+from etcd_retry_proxy._share import Share
 
 _DRAIN_POLL_SECONDS: Final = 0.02
 _FLUSH_SECONDS: Final = 0.5

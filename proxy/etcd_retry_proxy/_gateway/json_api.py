@@ -5,6 +5,7 @@ import contextlib
 import re
 from collections import deque
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Final
 
 from etcd_retry_proxy._core import account
@@ -15,7 +16,7 @@ from etcd_retry_proxy._gateway import calls
 from etcd_retry_proxy._gateway.answers import Answer, BadHttp, refusal
 from etcd_retry_proxy._gateway.decoding import ObjectFinder, decode
 from etcd_retry_proxy._gateway.encoding import PIECE_BYTES, Encoder, encode_short
-from etcd_retry_proxy._gateway.exchange import Exchange, too_large
+from etcd_retry_proxy._gateway.exchange import Exchange, Response, too_large
 from etcd_retry_proxy._gateway.routes import ROUTES, Route
 from etcd_retry_proxy._ports import Service
 
@@ -30,9 +31,10 @@ _METADATA_BY_HEADER: Final = {
 _TIMEOUT: Final = re.compile(r"([0-9]{1,18})([HMSmun])")
 _SECONDS_BY_UNIT: Final = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 _LONGEST_TIMEOUT_SECONDS: Final = 365 * 24 * 3600
+_LINE: Final = b'{"result":%b}\n'
 _ONE_CHUNK_BYTES: Final = 4 << 20
 _SHORT_BYTES: Final = 1 << 10
-"""A request of this size is little more work than a gRPC call, and waits for no turn."""
+"""A message of this size is little more work than over gRPC, and waits for no turn."""
 
 
 async def answer(service: Service, exchange: Exchange) -> None:
@@ -77,7 +79,7 @@ async def _stream(service: Service, route: Route, exchange: Exchange) -> None:
     exchange.body.was_served = True
     caller, response = _caller(exchange), exchange.response
     response.is_stream = True
-    with calls.AwaitedCall() as call:
+    with calls.AwaitedCall(at_once=partial(_send_short_line, route, response)) as call:
         call.attach(service.stream(route.method.path, caller, call))
         feeding = asyncio.create_task(_feed(call, first, requests, exchange))
         try:
@@ -153,12 +155,21 @@ async def _take_request(route: Route, exchange: Exchange, size: int | None = Non
     return request
 
 
+def _send_short_line(route: Route, response: Response, reply: bytes) -> bool:
+    """Nearly every event goes out here, within the streams' share of the turn, and wakes no task."""
+    if len(reply) <= _SHORT_BYTES and type(reply) is bytes and response.is_stream and response.is_drained:
+        with contextlib.suppress(RpcError):  # The task will meet it again.
+            response.send_chunk(_LINE % encode_short(route.reply, reply))
+            return True
+    return False
+
+
 async def _send_line(route: Route, reply: bytes, exchange: Exchange) -> None:
     """A stream's reply must go as one chunk, since clients such as etcd3gw parse each chunk by itself."""
     response = exchange.response
     await exchange.share.turn()
     if len(reply) < PIECE_BYTES:
-        response.send_chunk(b'{"result":%b}\n' % encode_short(route.reply, reply))
+        response.send_chunk(_LINE % encode_short(route.reply, reply))
         return
     encoder, pieces, counted = Encoder(route.reply, len(reply), in_order=False), deque([b'{"result":']), 0
     try:
@@ -185,14 +196,15 @@ async def _send_line_in_parts(
     """Its length in JSON is not known before its end, so a long one takes many chunks."""
     response, size, missing = exchange.response, len(start) + start.missing, start.missing
     part: bytes = start
+    response.is_stream = False  # Nothing else, not even an error, can be told inside a line.
     while missing and size <= _ONE_CHUNK_BYTES:
         part += await anext(parts)
         missing = size - len(part)
     if not missing:
         await _send_line(route, part, exchange)
+        response.is_stream = True
         return
     encoder = Encoder(route.reply, size, in_order=False)
-    response.is_stream = False  # No error can be told inside a line.
     response.send_chunk(b'{"result":')
     while True:
         await exchange.share.turn()

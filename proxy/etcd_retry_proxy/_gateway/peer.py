@@ -7,7 +7,7 @@ from typing import Final
 from etcd_retry_proxy._gateway.answers import BadHttp
 from etcd_retry_proxy._gateway.limits import Limits
 from etcd_retry_proxy._gateway.parsing import Head, RequestParser
-from etcd_retry_proxy._gateway.share import Share
+from etcd_retry_proxy._share import Share
 
 _PARSED_AT_ONCE: Final = 8 << 10
 _SHORT_BYTES: Final = 1 << 10

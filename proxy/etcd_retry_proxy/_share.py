@@ -1,11 +1,16 @@
-"""The part of each turn of the loop that goes to parsing HTTP and converting JSON, for all clients."""
+"""The part of each turn of the loop that goes to one kind of bulk work, so that calls are served in between.
+
+There are two kinds: the streams' events and moves, whichever protocol their clients speak, and long
+conversions of JSON. In one line, every event would wait for a slice of each list that is being converted.
+"""
 
 import asyncio
 import heapq
 import itertools
 from typing import Any, Final
 
-_SLICE_SECONDS: Final = 0.002
+# A call takes four turns, and the writes that a slice causes take as long again as the slice.
+_SLICE_SECONDS: Final = 0.001
 _WOKEN_AT_ONCE: Final = 64
 
 
@@ -26,7 +31,7 @@ class Share:
     async def turn(self) -> None:
         """Await this before each step of work, which should take about a millisecond at most."""
         task = asyncio.current_task()
-        if (not self._waiting or task is self._holder) and self._has_time():
+        if (not self._waiting or task is self._holder) and self.has_time():
             self._holder = task
             return
         ticket = next(self._tickets)
@@ -37,14 +42,15 @@ class Share:
                 heapq.heappush(self._line, (ticket, woken))
                 self._renew_soon()
                 await woken
-                if self._has_time():
+                if self.has_time():
                     self._holder = task
                     return
         finally:
             self._waiting -= 1
             self._renew_soon()
 
-    def _has_time(self) -> bool:
+    def has_time(self) -> bool:
+        """Work with a line of its own asks this before each step, and otherwise goes on in the next turn."""
         now = self._loop.time()
         if self._until is None:
             self._until = now + _SLICE_SECONDS
