@@ -57,11 +57,12 @@ def installed(names):
 
 
 @contextlib.asynccontextmanager
-async def front(name, cluster, *, urls=None, identity=None, source=None):
+async def front(name, cluster, *, urls=None, identity=None, source=None, unix=False):
     """`direct`, one of `PEERS` or one of `OURS`, before a cluster. All but `direct` listen in plaintext.
 
     `urls` replaces the members' own, in their order. `identity` is the client certificate to show etcd.
     `source` is a folder with another version of the package `etcd_retry_proxy`, to run in place of this one.
+    With `unix`, it listens on a unix socket, but for grpc-proxy, which cannot.
     """
     urls = urls or cluster.urls
     if name == "direct":
@@ -69,13 +70,15 @@ async def front(name, cluster, *, urls=None, identity=None, source=None):
     elif name in OURS:
         source = source or (_SOURCE if name == "interpreted" else None)
         tls = [*identity.client_flags, "--allow-unauthenticated-clients"] if identity else []
-        async with Proxy(urls, *OURS[name], *tls, env=source and {"PYTHONPATH": str(source)}) as proxy:
+        env = source and {"PYTHONPATH": str(source)}
+        async with Proxy(urls, *OURS[name], *tls, listen="unix" if unix else "http", env=env) as proxy:
             yield Front(proxy.url, proxy.process.pid, proxy)
     else:
         port = free_port()
+        path = cluster.folder / f"{port}.sock" if unix and name == "envoy" else None
         if name == "envoy":
             health_ports = [member.port for member in cluster.members[: len(urls)]]
-            command = envoy.command(port, urls, health_ports, identity, cluster.folder / f"{port}.json")
+            command = envoy.command(path or port, urls, health_ports, identity, cluster.folder / f"{port}.json")
         else:
             command = [toolchain.path("etcd"), "grpc-proxy", "start", f"--endpoints={','.join(urls)}"]
             command += [f"--listen-addr={HOST}:{port}", f"--advertise-client-url={HOST}:{port}"]
@@ -83,13 +86,12 @@ async def front(name, cluster, *, urls=None, identity=None, source=None):
         process = Process(command, cluster.folder / f"{name}.log")
 
         async def listens():
-            with contextlib.suppress(OSError), socket.create_connection((HOST, port)):
-                return True
-            return False
+            with socket.socket(socket.AF_UNIX if path else socket.AF_INET) as trial:
+                return trial.connect_ex(str(path) if path else (HOST, port)) == 0
 
         try:
             await process.wait_until(listens, f"{name} listens", 30)
-            yield Front(f"http://{HOST}:{port}", process.pid)
+            yield Front(f"unix://{path}" if path else f"http://{HOST}:{port}", process.pid)
         finally:
             await process.kill()
 

@@ -8,9 +8,12 @@ from etcd_retry_proxy._lab.ports import HOST
 _MANY = 1_000_000
 
 
-def command(port, urls, health_ports, identity, file):
-    """Write the configuration to `file`. `urls` carry the calls, and etcd's /health is at `health_ports`."""
-    resources = {"listeners": [_listener(port)], "clusters": [_cluster(urls, health_ports, identity)]}
+def command(listen, urls, health_ports, identity, file):
+    """Write the configuration to `file`. `listen` is a port, or the path of a unix socket.
+
+    `urls` carry the calls, and etcd's /health is at `health_ports`.
+    """
+    resources = {"listeners": [_listener(listen)], "clusters": [_cluster(urls, health_ports, identity)]}
     file.write_text(json.dumps({"static_resources": resources}))
     return ["envoy", "--config-path", file, "--disable-hot-restart", "--log-level", "warn"]
 
@@ -23,7 +26,7 @@ def _address(port):
     return {"socket_address": {"address": HOST, "port_value": port}}
 
 
-def _listener(port):
+def _listener(listen):
     elsewhere = _typed("retry.host.previous_hosts.v3.PreviousHostsPredicate")
     retries = {
         "retry_on": "connect-failure,refused-stream,unavailable",
@@ -41,7 +44,7 @@ def _listener(port):
         http_filters=[{"name": "router", "typed_config": _typed("filters.http.router.v3.Router")}],
     )
     return {
-        "address": _address(port),
+        "address": _address(listen) if isinstance(listen, int) else {"pipe": {"path": str(listen)}},
         "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}],
     }
 

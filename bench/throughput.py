@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -19,24 +20,37 @@ from tools import toolchain
 class Load(NamedTuple):
     title: str
     flags: dict
-    targets: tuple = ()
-    """The least share of the faster peer's rate, by default and with --exactly-once."""
-    mtls: bool = False
 
 
-_READS, _WRITES = {"load": "read", "concurrency": 64}, {"load": "write", "concurrency": 64}
-_WATCHED = _WRITES | {"watched": True}
+_WRITES = {"load": "write", "concurrency": 64}
 LOADS = {
-    "read": Load("Serial read", {"load": "read"}, (1, 1)),
-    "write": Load("Serial write", {"load": "write"}, (1, 1)),
-    "reads": Load("64 reads", _READS, (1.2, 1)),
-    "writes": Load("64 writes", _WRITES, (1.2, 1)),
-    "watched": Load("64 watched writes", _WATCHED, (1.2, 1)),
-    "list": Load("2 MB list", {"load": "list"}, (0.95, 0.95)),
+    "reads": Load("64 reads", {"load": "read", "concurrency": 64}),
+    "watched": Load("64 watched writes", _WRITES | {"watched": True}),
+    "writes": Load("64 writes", _WRITES),
+    "read": Load("Serial read", {"load": "read"}),
+    "write": Load("Serial write", {"load": "write"}),
+    "list": Load("2 MB list", {"load": "list"}),
     "events": Load("Events to 16 watches", {"load": "watch"}),
-    "mtls-reads": Load("64 reads, mTLS to etcd", _READS, mtls=True),
-    "mtls-watched": Load("64 watched writes, mTLS to etcd", _WATCHED, mtls=True),
 }
+# The recommended set-up has a unix socket toward the client, and mutual TLS toward etcd. Each load's targets
+# are the least share of the faster peer's rate, by default and with --exactly-once.
+SET_UPS = {
+    "recommended": {
+        "reads": (1.5, 1.5),
+        "watched": (1.25, 1.1),
+        **dict.fromkeys(("read", "write", "list", "events"), ()),
+    },
+    "plaintext": {
+        **dict.fromkeys(("reads", "watched", "writes"), (1.2, 1)),
+        **dict.fromkeys(("read", "write", "list"), (1, 1)),
+        "events": (),
+    },
+}
+# The most CPU for one call, as a share of a peer's.
+CPU_TARGETS = (
+    ("recommended", "watched", "exactly-once", "envoy", 0.7),
+    ("plaintext", "reads", "proxy", "grpc-proxy", 0.5),
+)
 MODES = ("proxy", "exactly-once")
 # Connections and quiet watches: what one kube-apiserver keeps open, and ten times that.
 CROWDS = {"usual": (70, 200), "tenfold": (700, 2000)}
@@ -84,27 +98,28 @@ async def seeded_cluster(mtls=False):
             yield cluster, identity, tls
 
 
-async def measure(names, loads, baseline, peers_on_leader, **timing):
+async def measure(names, set_ups, loads, baseline, peers_on_leader, **timing):
     results, crowded = {}, {}
-    for mtls in (False, True):
-        chosen = [LOADS[key] for key in loads if key in LOADS and LOADS[key].mtls == mtls]
-        crowds = "crowd" in loads and not mtls
+    for set_up in set_ups:
+        recommended = set_up == "recommended"
+        chosen = [key for key in SET_UPS[set_up] if key in loads]
+        crowds = "crowd" in loads and not recommended
         if not (chosen or crowds):
             continue
-        async with seeded_cluster(mtls) as (cluster, identity, tls):
+        async with seeded_cluster(mtls=recommended) as (cluster, identity, tls):
+            start = functools.partial(front, cluster=cluster, identity=identity, unix=recommended)
             async with contextlib.AsyncExitStack() as stack:
                 fronts = {}
                 for name in names if chosen else ():
                     urls = cluster.urls[:1] if peers_on_leader and name in PEERS else None
-                    starting = front(name, cluster, urls=urls, identity=identity)
-                    fronts[name] = await stack.enter_async_context(starting)
+                    fronts[name] = await stack.enter_async_context(start(name, urls=urls))
                     if baseline and name in MODES:
-                        starting = front(name, cluster, identity=identity, source=baseline)
+                        starting = start(name, source=baseline)
                         fronts[f"baseline {name}"] = await stack.enter_async_context(starting)
-                for load in chosen:
-                    click.echo(load.title, err=True)
-                    runs = await interleave(cluster, fronts, load.flags, **timing, tls=tls)
-                    results[load.title] = load, runs
+                for key in chosen:
+                    click.echo(title_of(set_up, key), err=True)
+                    flags = LOADS[key].flags
+                    results[set_up, key] = await interleave(cluster, fronts, flags, **timing, tls=tls)
             if crowds:
                 crowded = await measure_crowds(cluster, timing)
     return results, crowded
@@ -122,6 +137,10 @@ async def measure_crowds(cluster, timing):
         }
 
 
+def title_of(set_up, key):
+    return LOADS[key].title if set_up == "recommended" else f"{LOADS[key].title}, {set_up}"
+
+
 def middle(figures, key):
     return median(each[key] for each in figures)
 
@@ -132,10 +151,10 @@ def ratio(ours, theirs, key):
 
 
 def print_figures(results):
-    names = list(next(iter(results.values()))[1])
+    names = list(next(iter(results.values())))
 
     def table(title, cell, columns):
-        rows = [[load, *(cell(runs[name]) for name in columns)] for load, (_, runs) in results.items()]
+        rows = [[title_of(*row), *(cell(runs[name]) for name in columns)] for row, runs in results.items()]
         print_table(title, ["Load", *columns], rows)
 
     table("Calls a second", lambda figures: f"{middle(figures, 'rate'):,.0f}", names)
@@ -152,27 +171,43 @@ def print_figures(results):
 
 
 def print_ratios(results):
-    names = list(next(iter(results.values()))[1])
+    names = list(next(iter(results.values())))
     peers = [name for name in names if name in PEERS]
     ours = [name for name in names if name not in PEERS]
     rows = []
-    for title, (load, runs) in results.items() if peers else ():
+    for (set_up, key), runs in results.items() if peers else ():
         peer = max(peers, key=lambda name, runs=runs: middle(runs[name], "rate"))
-        goals = dict(zip(MODES, load.targets, strict=False))
+        goals = dict(zip(MODES, SET_UPS[set_up][key], strict=False))
         shares = {name: ratio(runs[name], runs[peer], "rate") for name in ours}
         cells = [target(share, goals.get(name, 0)) for name, share in shares.items()]
-        rows.append([title, peer, *cells, " / ".join(f"{goal:.2f}" for goal in load.targets)])
+        rows.append([title_of(set_up, key), peer, *cells, " / ".join(f"{goal:.2f}" for goal in goals.values())])
     if rows:
         header = ["Load", "Faster peer", *ours, "Target, proxy / exactly-once"]
         print_table("Rate as a multiple of the faster peer's", header, rows)
 
 
+def print_against_baseline(results):
+    names = next(iter(results.values()))
+    modes = [name for name in MODES if f"baseline {name}" in names]
+
+    def cell(ours, theirs):
+        return f"{ratio(ours, theirs, 'rate'):.2f} / {ratio(ours, theirs, 'cpu'):.2f}"
+
+    rows = [
+        [title_of(*row), *(cell(runs[name], runs[f"baseline {name}"]) for name in modes)]
+        for row, runs in results.items()
+    ]
+    if modes:
+        print_table("Rate / CPU for one call, as multiples of the baseline's", ["Load", *modes], rows)
+
+
 def print_costs(results, crowded):
     rows = []
-    _, reads = results.get(LOADS["reads"].title, (None, {}))
-    if {"proxy", "grpc-proxy"} <= set(reads):
-        share = ratio(reads["proxy"], reads["grpc-proxy"], "cpu")
-        rows.append(["64 reads, against grpc-proxy", target(share, 0.5, at_most=True), "0.50"])
+    for set_up, key, ours, peer, goal in CPU_TARGETS:
+        runs = results.get((set_up, key), {})
+        if ours in runs and peer in runs:
+            share = target(ratio(runs[ours], runs[peer], "cpu"), goal, at_most=True)
+            rows.append([f"{title_of(set_up, key)}: {ours} against {peer}", share, f"{goal:.2f}"])
     sizes = "{:,} connections and {:,} watches open, against {} and {}".format(
         *CROWDS["tenfold"], *CROWDS["usual"]
     )
@@ -203,6 +238,14 @@ def _package_folder(ctx, param, folder):
     "proxy with --transport grpcio.",
 )
 @click.option(
+    "--set-up",
+    "set_ups",
+    type=click.Choice(SET_UPS),
+    multiple=True,
+    default=list(SET_UPS),
+    help="Repeatable. recommended has a unix socket toward the client, and mutual TLS toward etcd.",
+)
+@click.option(
     "--load",
     "loads",
     type=click.Choice([*LOADS, "crowd"]),
@@ -226,6 +269,7 @@ def main(short, rounds, seconds, **options):
     if results:
         print_figures(results)
         print_ratios(results)
+        print_against_baseline(results)
     print_costs(results, crowded)
 
 
