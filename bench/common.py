@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import socket
+from asyncio.subprocess import PIPE
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,6 @@ from bench import envoy
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import Process
 from etcd_retry_proxy._lab.proxy import Proxy
-from tests.support import run
 from tools import toolchain
 
 PEERS = ("grpc-proxy", "envoy")
@@ -78,7 +78,9 @@ async def front(name, cluster, *, urls=None, identity=None, source=None, unix=Fa
         path = cluster.folder / f"{port}.sock" if unix and name == "envoy" else None
         if name == "envoy":
             health_ports = [member.port for member in cluster.members[: len(urls)]]
-            command = envoy.command(path or port, urls, health_ports, identity, cluster.folder / f"{port}.json")
+            command = envoy.command(
+                path or port, urls, health_ports, identity, cluster.folder / f"{port}.json"
+            )
         else:
             command = [toolchain.path("etcd"), "grpc-proxy", "start", f"--endpoints={','.join(urls)}"]
             command += [f"--listen-addr={HOST}:{port}", f"--advertise-client-url={HOST}:{port}"]
@@ -105,9 +107,23 @@ def loadgen_command(url, load, **flags):
     return [toolchain.path("loadgen"), f"-target={authority(url)}", f"-load={load}", *options]
 
 
-async def loadgen(url, load, **flags):
-    """Its figures. It fails on a wrong answer."""
-    figures = json.loads((await run(*loadgen_command(url, load, **flags), timeout=300)).stdout)
+async def loadgen(url, load, on_start=None, **flags):
+    """Its figures. It fails on a wrong answer. `on_start` is called just before the timed calls."""
+    process = await asyncio.create_subprocess_exec(
+        *loadgen_command(url, load, **flags), "-on-cue", stdin=PIPE, stdout=PIPE, stderr=PIPE
+    )
+    try:
+        async with asyncio.timeout(300):
+            await process.stdout.readline()
+            if on_start:
+                on_start()
+            process.stdin.close()
+            output, errors = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+    assert process.returncode == 0, errors.decode()
+    figures = json.loads(output)
     return figures | {"rate": figures["calls"] / figures["seconds"], "errors": figures["errors"] or {}}
 
 
@@ -115,9 +131,7 @@ async def loadgen(url, load, **flags):
 async def holding(url, connections, watches):
     """Keep connections and quiet watches open."""
     command = loadgen_command(url, "hold", connections=connections, watches=watches)
-    holder = await asyncio.create_subprocess_exec(
-        *command, stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE
-    )
+    holder = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
     try:
         assert await holder.stdout.readline() == b"holding\n"
         yield

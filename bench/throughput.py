@@ -64,14 +64,21 @@ async def interleave(cluster, fronts, flags, rounds, seconds, tls=None):
         return sum(Front(member.url, member.process.pid).cpu_seconds() for member in cluster.members)
 
     async def once(name, duration):
-        each = fronts[name]
-        cpu, etcd_cpu = each.cpu_seconds(), members_cpu()
+        each, before = fronts[name], {}
+
+        def cpu():
+            return {"cpu": each.cpu_seconds(), "etcd_cpu": members_cpu()}
+
+        # Each caller first makes one call by itself, which is neither counted nor charged.
         figures = await loadgen(
-            each.url, **flags, **(tls or {}) if name == "direct" else {}, duration=duration
+            each.url,
+            **flags,
+            **(tls or {}) if name == "direct" else {},
+            duration=duration,
+            on_start=lambda: before.update(cpu()),
         )
         assert not figures["errors"], (name, flags, figures)
-        spent = {"cpu": each.cpu_seconds() - cpu, "etcd_cpu": members_cpu() - etcd_cpu}
-        return figures | {key: seconds / figures["calls"] for key, seconds in spent.items()}
+        return figures | {key: (seconds - before[key]) / figures["calls"] for key, seconds in cpu().items()}
 
     for name in fronts:
         await once(name, f"{_WARM_UP_SECONDS}s")
@@ -180,7 +187,9 @@ def print_ratios(results):
         goals = dict(zip(MODES, SET_UPS[set_up][key], strict=False))
         shares = {name: ratio(runs[name], runs[peer], "rate") for name in ours}
         cells = [target(share, goals.get(name, 0)) for name, share in shares.items()]
-        rows.append([title_of(set_up, key), peer, *cells, " / ".join(f"{goal:.2f}" for goal in goals.values())])
+        rows.append(
+            [title_of(set_up, key), peer, *cells, " / ".join(f"{goal:.2f}" for goal in goals.values())]
+        )
     if rows:
         header = ["Load", "Faster peer", *ours, "Target, proxy / exactly-once"]
         print_table("Rate as a multiple of the faster peer's", header, rows)

@@ -42,6 +42,7 @@ var (
 	duration    = flag.Duration("duration", time.Second, "how long to run")
 	checkHealth = flag.Bool("health", false, "also read four times a second, as kube-apiserver's health check does")
 	watched     = flag.Bool("watched", false, "also watch the writes; the run ends with the last event")
+	onCue       = flag.Bool("on-cue", false, "once the load is prepared, print a line and wait for the end of stdin")
 	valueBytes  = flag.Int("value-bytes", 1000, "the size of the values read and written")
 	caFile      = flag.String("cacert", "", "use TLS, and verify the server with this CA")
 	certFile    = flag.String("cert", "", "the client certificate, with -cacert")
@@ -301,6 +302,10 @@ func main() {
 		catchUp = follow(conns[0], &results)
 	}
 
+	if *onCue {
+		fmt.Println("prepared")
+		must(io.ReadAll(os.Stdin))
+	}
 	begun = time.Now()
 	var running sync.WaitGroup
 	for _, worker := range workers {
