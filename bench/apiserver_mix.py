@@ -15,10 +15,10 @@ from statistics import median, quantiles
 import click
 
 from bench.common import Front, print_table, target
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import STEADY_LEADER, Authority
 from tests.support.cluster import Cluster
 from tests.support.kubernetes import Apiserver
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 ROUND_SECONDS = 2

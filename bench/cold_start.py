@@ -19,11 +19,11 @@ from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.retry.methods import PUT
 from etcd_retry_proxy._core.rpc import RpcError
-from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._transport.native import dial
 from tests.support import Authority, eventually, put_op
 from tests.support.cluster import Cluster
 from tests.support.kubernetes import Apiserver
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 CONFIG_MAPS = "/api/v1/namespaces/default/configmaps"

@@ -13,11 +13,11 @@ from statistics import median
 from bench.common import Front, front, holding, loadgen, print_table
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.retry.methods import RANGE
-from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._transport.native import dial
 from tests.etcd.gateway.client import Http, b64, request
 from tests.support import STEADY_LEADER, Authority, Etcd, get_op
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 SIZES = ((70, 200), (700, 2000))

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from statistics import mean, median
 
 from bench.common import Front, loadgen, print_table
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 SECONDS = 9

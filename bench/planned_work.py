@@ -9,9 +9,9 @@ import time
 
 from bench.common import print_table
 from etcd_retry_proxy._lab.faults import add_ballast
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import Etcd, acquainted, eventually, run
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tests.support.restarts import SteadyCalls
 from tools import toolchain
 

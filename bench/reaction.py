@@ -18,9 +18,9 @@ from grpc.aio import AioRpcError
 
 from bench.common import print_table
 from etcd_retry_proxy._lab.faults import sickness
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import Etcd, acquainted
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tests.support.relay import Relay
 from tests.support.traffic import Traffic
 from tools import toolchain

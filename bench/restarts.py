@@ -10,9 +10,9 @@ import sys
 import etcd_retry_proxy
 from bench.common import print_table, target
 from etcd_retry_proxy._lab.ports import HOST, free_port
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import eventually
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tests.support.restarts import SERVE, Activated, SteadyCalls
 from tools import toolchain
 

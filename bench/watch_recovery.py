@@ -20,11 +20,11 @@ import click
 import uvloop
 
 from bench.common import print_table
-from etcd_retry_proxy._lab.member import Member
-from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, Stream, eventually, reaches
 from tests.support.cluster import Cluster
+from tests.support.member import Member
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 _KEY = b"/watched"

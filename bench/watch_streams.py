@@ -16,9 +16,9 @@ import click
 import uvloop
 
 from bench.common import Front, print_table, target
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import STEADY_LEADER, Etcd, acquainted, eventually
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tests.support.watchers import Watchers
 from tools import toolchain
 

@@ -14,7 +14,7 @@ import secrets
 
 import pytest
 
-from etcd_retry_proxy._lab.proxy import Proxy
+from tests.support.proxy import Proxy
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -30,17 +30,6 @@ async def first_message(
     return await _result_of(start)
 
 
-async def each_message(
-    link: Link, path: str, metadata: Metadata, timeout: float | None, take: Callable[[bytes], None]
-) -> None:
-    """Read a server stream, whose request is empty, to its end."""
-    sink = _EachMessage(take)
-    stream = link.stream(path, metadata, _deadline(timeout), sink)
-    stream.send(b"")
-    stream.half_close()
-    await sink.result_of(stream)
-
-
 async def _result_of(start: "Callable[[_Sink], Upstream]") -> bytes:
     """A call that crossed a balancer's routine GOAWAY was never sent, and the link has a new connection."""
     for _ in range(_CROSSINGS):
@@ -88,18 +77,3 @@ class _Sink:
 
     def on_end(self, failure: Failure | None) -> None:
         self.on_failure(failure or REOPEN)
-
-
-class _EachMessage(_Sink):
-    def __init__(self, take: Callable[[bytes], None]) -> None:
-        super().__init__()
-        self._take = take
-
-    def on_message(self, message: bytes) -> None:
-        self._take(message)
-
-    def on_end(self, failure: Failure | None) -> None:
-        if failure is None:
-            self.on_reply(b"")
-        else:
-            self.on_failure(failure)

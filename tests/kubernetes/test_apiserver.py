@@ -9,11 +9,11 @@ import pytest
 
 from etcd_retry_proxy._lab.faults import strike
 from etcd_retry_proxy._lab.process import Process
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import eventually, exceeds, reaches, run
 from tests.support.cluster import Cluster
 from tests.support.kubernetes import Apiserver
 from tests.support.kubernetes_load import KubernetesLoad
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 # How long after a fault the proxy may still send a write to its member: at once if the connection closes,

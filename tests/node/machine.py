@@ -14,9 +14,9 @@ import aiohttp
 import yaml
 
 from etcd_retry_proxy._lab.process import Process
-from etcd_retry_proxy._lab.scrape import Metrics
 from tests.node import images
 from tests.support.kubernetes import Apiserver
+from tests.support.metrics import Metrics
 from tests.support.running import eventually, run
 from tools import toolchain
 

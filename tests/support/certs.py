@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from etcd_retry_proxy._lab.member import Tls
 from etcd_retry_proxy._ports import Pem
+from tests.support.member import Tls
 
 _YEAR = datetime.timedelta(days=365)
 

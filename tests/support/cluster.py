@@ -8,12 +8,30 @@ from pathlib import Path
 
 from etcd_retry_proxy._lab import cluster
 from etcd_retry_proxy._lab.cluster import persist
-from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.process import LocalError, Process
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+from tests.support.member import Member
 
 
 class Cluster(cluster.Cluster):
+    """`member_flags` go to one member, by its index."""
+
+    def __init__(self, *arguments, member_flags=None, tls=None, **options):
+        super().__init__(*arguments, **options)
+        self._member_flags, self._tls, self._root_password = member_flags or {}, tls, None
+
+    def _make_member(self, index, flags):
+        return Member(
+            f"m{index}",
+            self.folder,
+            self._binary,
+            [*self._flags, *self._member_flags.get(index, ()), *flags],
+            tls=self._tls,
+            root_password=self._root_password,
+            relayed=self._network is not None,
+            slowable_disk=self._slowable_disks,
+        )
+
     def use_root_password(self, password: str) -> None:
         """Let the cluster's own calls log in, once auth is on."""
         self._root_password = password

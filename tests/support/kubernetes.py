@@ -11,8 +11,8 @@ import aiohttp
 
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import Process
-from etcd_retry_proxy._lab.scrape import Metrics
 from tests.support.certs import Authority
+from tests.support.metrics import Metrics
 from tests.support.running import run
 from tools import toolchain
 

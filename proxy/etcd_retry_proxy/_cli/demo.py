@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
-import signal
 from collections import Counter
 from pathlib import Path
 
 import click
+from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.table import Table
 
+from etcd_retry_proxy._cli.drill import ETCD_OPTION, run_until_signal
 from etcd_retry_proxy._lab.cache import find_etcd
 from etcd_retry_proxy._lab.drill import Act, start_drill
 from etcd_retry_proxy._lab.process import LocalError
 from etcd_retry_proxy._lab.report import Report
 
+_ABSORBED = "etcd_retry_proxy_absorbed_total"
 # fault: times, the row's name
 _ACTS = {
     "move": (6, "Leader moved"),
@@ -25,12 +27,7 @@ _ACTS = {
 
 
 @click.command("demo", short_help="Watch the proxy ride out faults on a local etcd.")
-@click.option(
-    "--etcd",
-    type=click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path),
-    metavar="PATH",
-    help="The etcd to run.  [default: etcd on PATH, or else conda-forge's build, fetched once]",
-)
+@ETCD_OPTION
 @click.option(
     "--exactly-once/--no-exactly-once",
     default=True,
@@ -48,19 +45,14 @@ def command(etcd: Path | None, exactly_once: bool, keep: bool) -> None:
     try:
         with console.status("Finding etcd"):
             etcd = etcd or find_etcd()
-        wrong_answers = asyncio.run(_demo(console, etcd, exactly_once, keep))
+        wrong_answers = run_until_signal(_demo(console, etcd, exactly_once, keep))
     except (LocalError, OSError) as error:
         raise click.ClickException(str(error)) from None
-    except asyncio.CancelledError:
-        raise click.Abort from None
     if wrong_answers:
         raise click.ClickException("\n  ".join(["the proxy gave wrong answers:", *wrong_answers]))
 
 
 async def _demo(console: Console, etcd: Path, exactly_once: bool, keep: bool) -> list[str]:
-    if task := asyncio.current_task():
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     flags = ["--exactly-once"] if exactly_once else []
     async with start_drill(etcd, list(_ACTS), *flags) as drill:
         cluster, proxy = drill.cluster, drill.proxy
@@ -74,7 +66,8 @@ async def _demo(console: Console, etcd: Path, exactly_once: bool, keep: bool) ->
         console.print(_comparison(acts))
         _show_errors(console, "Errors on the direct connections", [act.direct for act in acts])
         _show_errors(console, "Errors through the proxy", [act.proxied for act in acts])
-        absorbed = await proxy.metric("absorbed_total")
+        families = text_string_to_metric_families((await proxy.get("/metrics"))[1])
+        absorbed = sum(each.value for family in families for each in family.samples if each.name == _ABSORBED)
         console.print(f"\n{absorbed:.0f} calls succeeded because the proxy held them or sent them again.")
         if not exactly_once and any(act.proxied.errors for act in acts):
             console.print(

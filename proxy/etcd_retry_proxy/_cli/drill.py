@@ -28,6 +28,12 @@ _T = TypeVar("_T")
 _DEFAULT_SECONDS = 30
 _STALL_SECONDS = 3
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+ETCD_OPTION = click.option(
+    "--etcd",
+    type=click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path),
+    metavar="PATH",
+    help="The etcd to run.  [default: etcd on PATH, or else conda-forge's build, fetched once]",
+)
 
 
 def _check_report(ctx: click.Context, param: click.Parameter, file: Path | None) -> Path | None:
@@ -68,12 +74,7 @@ def _check_report(ctx: click.Context, param: click.Parameter, file: Path | None)
     callback=_check_report,
     help="Draw latency over time, with the faults marked, to a .png, .svg or .pdf file.",
 )
-@click.option(
-    "--etcd",
-    type=click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path),
-    metavar="PATH",
-    help="The etcd to run.  [default: etcd on PATH, or else conda-forge's build, fetched once]",
-)
+@ETCD_OPTION
 @click.argument("program", nargs=-1, metavar="[-- COMMAND...]")
 def command(
     fault: str,
@@ -118,8 +119,10 @@ def command(
     try:
         etcd = etcd or find_etcd()
         if program:
-            raise SystemExit(_run(_host(program, etcd, kinds, flags, duration)))
-        version, acts = _run(_compare(etcd, kinds, flags, _DEFAULT_SECONDS if duration is None else duration))
+            raise SystemExit(run_until_signal(_host(program, etcd, kinds, flags, duration)))
+        version, acts = run_until_signal(
+            _compare(etcd, kinds, flags, _DEFAULT_SECONDS if duration is None else duration)
+        )
         title = " ".join([f"etcd {version}, three members; etcd-retry-proxy", *flags])
         if as_json:
             click.echo(json.dumps(_as_json(version, exactly_once, acts), indent=2))
@@ -135,7 +138,7 @@ def command(
         raise click.ClickException("\n  ".join(["the proxy gave wrong answers:", *wrong_answers]))
 
 
-def _run(work: Coroutine[Any, Any, _T]) -> _T:
+def run_until_signal(work: Coroutine[Any, Any, _T]) -> _T:
     """Run `work`, and let it clean up after a signal."""
 
     async def main() -> _T:

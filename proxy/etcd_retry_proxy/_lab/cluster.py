@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._lab import disk
-from etcd_retry_proxy._lab.member import Member, Tls
+from etcd_retry_proxy._lab.member import Member
 from etcd_retry_proxy._lab.peers import PeerNetwork
 from etcd_retry_proxy._lab.process import LocalError
 from etcd_retry_proxy._wire import etcd_pb2 as pb
@@ -31,8 +31,8 @@ class Cluster:
             await cluster.wait_healthy()
 
     Faults of one process (kill, restart, freeze, starved, slow_disk, defragment) are methods of `Member`.
-    `flags` go to every member, `member_flags` to one by its index. `partition` needs `partitionable`, which
-    sends raft's traffic through this process. `Member.slow_disk` needs `slowable_disks`.
+    `flags` go to every member. `partition` needs `partitionable`, which sends raft's traffic through this
+    process. `Member.slow_disk` needs `slowable_disks`.
     """
 
     def __init__(
@@ -41,8 +41,6 @@ class Cluster:
         size: int = 3,
         *,
         flags: Sequence[str] = (),
-        member_flags: Mapping[int, Sequence[str]] | None = None,
-        tls: Tls | None = None,
         partitionable: bool = False,
         slowable_disks: bool = False,
     ) -> None:
@@ -52,13 +50,11 @@ class Cluster:
         self.folder = Path(tempfile.mkdtemp(prefix="etcd-retry-proxy-"))
         self.members: list[Member] = []
         """The current members, learners included, running or not."""
-        self._binary, self._size, self._flags, self._tls = binary, size, flags, tls
-        self._member_flags = member_flags or {}
+        self._binary, self._size, self._flags = binary, size, flags
         self._network = PeerNetwork() if partitionable else None
         self._every_member: list[Member] = []
         self._isolated: set[Member] = set()
         self._token = secrets.token_hex(8)
-        self._root_password: str | None = None
 
     async def __aenter__(self) -> Self:
         try:
@@ -161,17 +157,7 @@ class Cluster:
 
         To join it by hand, send MemberAdd with its `peer_url`, then call `join`.
         """
-        index = len(self._every_member)
-        member = Member(
-            f"m{index}",
-            self.folder,
-            self._binary,
-            [*self._flags, *self._member_flags.get(index, ()), *flags],
-            self._tls,
-            relayed=self._network is not None,
-            slowable_disk=self._slowable_disks,
-        )
-        member.root_password = self._root_password
+        member = self._make_member(len(self._every_member), flags)
         self._every_member.append(member)
         if self._network:
             await self._network.add(member.peer_port, member.peer_listen_port)
@@ -203,6 +189,17 @@ class Cluster:
 
         await persist(remove)
         self.members.remove(member)
+
+    def _make_member(self, index: int, flags: Sequence[str]) -> Member:
+        relayed, slowable = self._network is not None, self._slowable_disks
+        return Member(
+            f"m{index}",
+            self.folder,
+            self._binary,
+            [*self._flags, *flags],
+            relayed=relayed,
+            slowable_disk=slowable,
+        )
 
     def _founding_flags(self) -> list[str]:
         peers = ",".join(f"{member.name}={member.peer_url}" for member in self.members)

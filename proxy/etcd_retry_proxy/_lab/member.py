@@ -4,37 +4,19 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import Message
-from google.protobuf.unknown_fields import UnknownFieldSet
 
-from etcd_retry_proxy._asking import ask, each_message
+from etcd_retry_proxy._asking import ask
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.rpc import Failure, Metadata, RpcError
 from etcd_retry_proxy._lab import disk
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import LocalError, Process
-from etcd_retry_proxy._lab.scrape import Metrics, http_get
 from etcd_retry_proxy._ports import Link, Pem
 from etcd_retry_proxy._transport.grpcio import dial
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-_NEEDS_LOGIN = ("etcdserver: user name is empty", "etcdserver: invalid auth token")
-_SNAPSHOT_BLOB_FIELD = 3
-
-
-@dataclass(frozen=True)
-class Tls:
-    """TLS on the members' client URLs."""
-
-    issue: Callable[[str], tuple[Path, Path]]
-    """A member's certificate and key files, given its name."""
-    client: Pem
-    """What the cluster's own calls use."""
-    client_ca: Path | None = None
-    """Set to require client certificates."""
 
 
 class _StoppedReader:
@@ -67,10 +49,9 @@ class Member:
         folder: Path,
         binary: Path,
         flags: Sequence[str],
-        tls: Tls | None,
         *,
         relayed: bool,
-        slowable_disk: bool = False,
+        slowable_disk: bool,
     ) -> None:
         self.name = name
         self.id = 0
@@ -79,7 +60,7 @@ class Member:
         self.data_dir = folder / name
         self.log = folder / f"{name}.log"
         self.port = free_port()
-        self.url = f"{'https' if tls else 'http'}://{HOST}:{self.port}"
+        self.url = f"http://{HOST}:{self.port}"
         self.peer_port = free_port()
         self.peer_url = f"http://{HOST}:{self.peer_port}"
         self.peer_listen_port = free_port() if relayed else self.peer_port
@@ -87,18 +68,11 @@ class Member:
         """How to found or join the cluster. etcd ignores them once it has data."""
         self.starting = False
         """Launched, and since then neither seen to serve nor ended on purpose."""
-        self.root_password: str | None = None
         self._token: Metadata = ()
-        self._metrics_authority = f"{HOST}:{free_port()}"
         self._process: Process | None = None
         self._sync_delay_file = folder / f"{name}.sync-delay" if slowable_disk else None
-        self._pem = tls.client if tls else None
-        self._tls_flags = []
-        if tls:
-            cert, key = tls.issue(name)
-            self._tls_flags = [f"--cert-file={cert}", f"--key-file={key}"]
-            if tls.client_ca:
-                self._tls_flags += ["--client-cert-auth", f"--trusted-ca-file={tls.client_ca}"]
+        self._pem: Pem | None = None
+        self._more_flags: list[str] = []
 
     def __repr__(self) -> str:
         return f"<{self.name} {self.url}>"
@@ -127,14 +101,12 @@ class Member:
             f"--advertise-client-urls={self.url}",
             f"--listen-peer-urls=http://{HOST}:{self.peer_listen_port}",
             f"--initial-advertise-peer-urls={self.peer_url}",
-            f"--listen-metrics-urls=http://{self._metrics_authority}",
             "--logger=zap",
-            "--bcrypt-cost=4",
         ]
         if self._sync_delay_file:
             command = [sys.executable, "-IS", disk.__file__, str(self._sync_delay_file), *command]
         self._process = Process(
-            [*command, *self.bootstrap_flags, *self._tls_flags, *self.flags, *once], self.log
+            [*command, *self.bootstrap_flags, *self._more_flags, *self.flags, *once], self.log
         )
 
     async def kill(self) -> None:
@@ -148,10 +120,8 @@ class Member:
         self.starting = False
         await self.process.stop()
 
-    async def restart(self, binary: Path | None = None) -> None:
-        """Stop it gracefully and launch it again, from another `binary` if given."""
+    async def restart(self) -> None:
         await self.stop()
-        self.binary = binary or self.binary
         self.start()
 
     def freeze(self) -> None:
@@ -203,7 +173,6 @@ class Member:
         It cannot replace the file while a snapshot is being read. So the database must be larger than what
         gRPC buffers for a reader that has stopped: 32 MB is enough.
         """
-        await self.status()  # Logs in, if that is needed.
         async with self._link() as link:
             reader = _StoppedReader()
             snapshot = link.stream("/etcdserverpb.Maintenance/Snapshot", self._token, None, reader)
@@ -220,40 +189,10 @@ class Member:
                 snapshot.cancel()
         await defragmentation
 
-    async def snapshot(self, file: Path) -> None:
-        await self.status()  # Logs in, if that is needed.
-        with file.open("wb") as output:
-
-            def write(chunk: bytes) -> None:
-                for field in UnknownFieldSet(pb.Reply.FromString(chunk)):  # type: ignore[attr-defined]
-                    if field.field_number == _SNAPSHOT_BLOB_FIELD:
-                        output.write(field.data)
-
-            async with self._link() as link:
-                await each_message(link, "/etcdserverpb.Maintenance/Snapshot", self._token, 120, write)
-
-    async def metrics(self) -> Metrics:
-        return Metrics((await http_get(self._metrics_authority, "/metrics"))[1])
-
-    async def metric(self, name: str, /, **labels: str) -> float:
-        """The sum of the matching series, such as `etcd_debugging_mvcc_watcher_total`."""
-        metrics = await self.metrics()
-        if not metrics.declares(name):
-            raise LookupError(f"{self.name} has no metric {name}")
-        return metrics.sum(name, **labels)
-
     async def call(self, method: str, request: Message | None = None, timeout: float = 5) -> bytes:
-        """Make one call such as `KV/Range` on a new connection, as root if auth is on. Raises `RpcError`."""
+        """Make one call such as `KV/Range` on a new connection. Raises `RpcError`."""
         path, body = f"/etcdserverpb.{method}", request.SerializeToString() if request else b""
         async with self._link(timeout) as link:
-            try:
-                return await ask(link, path, body, self._token, timeout)
-            except RpcError as error:
-                if self.root_password is None or not error.failure.message.endswith(_NEEDS_LOGIN):
-                    raise
-            login = pb.AuthenticateRequest(name="root", password=self.root_password).SerializeToString()
-            reply = await ask(link, "/etcdserverpb.Auth/Authenticate", login, (), timeout)
-            self._token = (("token", pb.AuthenticateResponse.FromString(reply).token),)
             return await ask(link, path, body, self._token, timeout)
 
     @contextlib.asynccontextmanager

@@ -1,7 +1,7 @@
 import pytest
 
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import Etcd, acquainted
+from tests.support.proxy import Proxy
 
 
 @pytest.fixture(scope="package")

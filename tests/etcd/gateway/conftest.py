@@ -1,8 +1,8 @@
 import pytest
 
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.etcd.gateway.client import Http
 from tests.support import acquainted
+from tests.support.proxy import Proxy
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 from etcd_retry_proxy._core.address import parse_endpoint
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.etcd.gateway.client import b64, under
 from tests.support import Authority, reaches, run
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 

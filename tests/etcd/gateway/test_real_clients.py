@@ -19,11 +19,11 @@ import yaml
 
 from etcd_retry_proxy._lab.ports import free_port
 from etcd_retry_proxy._lab.process import Process
-from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.etcd.gateway.client import Http, b64, under
 from tests.support import Authority, acquainted, eventually, reaches, run
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 _MANUAL = Path(__file__).parents[3] / "docs/clients.md"

@@ -6,9 +6,9 @@ import random
 import re
 from collections import Counter
 
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.etcd.linearizability.history import recording
 from tests.support import eventually
+from tests.support.proxy import Proxy
 from tests.support.relay import Relay
 from tests.support.tuned import tuned
 

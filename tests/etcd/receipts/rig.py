@@ -9,10 +9,10 @@ import grpc
 import pytest
 from grpc.aio import AioRpcError
 
-from etcd_retry_proxy._lab.proxy import Proxy
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 from tests.support import Etcd, eventually
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tests.support.relay import Relay
 from tests.support.tuned import tuned
 from tools import toolchain

@@ -9,7 +9,7 @@ import pytest
 from grpc.aio import AioRpcError
 
 from etcd_retry_proxy._lab.ports import HOST, free_port
-from etcd_retry_proxy._lab.scrape import http_get
+from etcd_retry_proxy._lab.proxy import http_get
 from tests.etcd.security.refusal import refusal
 from tests.support import eventually, reaches
 from tests.support.patching import running_first

@@ -16,10 +16,11 @@ import pytest
 
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._lab.ports import HOST, free_port
-from etcd_retry_proxy._lab.scrape import Metrics, http_get
+from etcd_retry_proxy._lab.proxy import http_get
 from etcd_retry_proxy._telemetry.http_server import MAX_THREADS
 from tests.etcd.security.test_rotation import is_served
 from tests.support import eventually, reaches
+from tests.support.metrics import Metrics
 from tests.support.patching import running_first
 
 # HTTP/2's preface, empty settings, and the acknowledgement of ours.

@@ -10,11 +10,11 @@ import pytest
 from cryptography import x509
 from grpc.aio import AioRpcError
 
-from etcd_retry_proxy._lab.member import Tls
 from etcd_retry_proxy._ports import Pem
 from tests.etcd.security.commands import status
 from tests.support import Authority, Etcd, reaches
 from tests.support.certs import Identity
+from tests.support.member import Tls
 from tests.support.running import eventually
 
 

@@ -7,10 +7,10 @@ import grpc
 import pytest
 from grpc.aio import AioRpcError
 
-from etcd_retry_proxy._lab.member import Tls
 from etcd_retry_proxy._ports import Pem
 from tests.support import Authority, reaches
 from tests.support.cluster import Cluster
+from tests.support.member import Tls
 from tests.support.running import eventually
 from tools import toolchain
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import pytest
 
-from etcd_retry_proxy._lab.member import Member
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import eventually
 from tests.support.cluster import Cluster
+from tests.support.member import Member
+from tests.support.proxy import Proxy
 from tests.support.relay import Relay
 from tools import toolchain
 

@@ -15,9 +15,9 @@ import grpc
 import pytest
 
 from etcd_retry_proxy._lab.process import Process
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import Etcd, delete_op, eventually, put_op
 from tests.support.cluster import Cluster
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 # By the ID that each asks for. The first lets the stream choose.

@@ -9,11 +9,11 @@ import grpc
 import pytest
 
 from etcd_retry_proxy._core.versions import SOUND_PROGRESS, has, parse_version
-from etcd_retry_proxy._lab.member import Member
-from etcd_retry_proxy._lab.proxy import Proxy
 from tests.support import STEADY_LEADER, Etcd, compare_mod, eventually, put_op, reaches
 from tests.support.cluster import Cluster
 from tests.support.etcd import encode
+from tests.support.member import Member
+from tests.support.proxy import Proxy
 from tests.support.relay import Relay
 from tools import toolchain
 

@@ -7,8 +7,8 @@ import pytest
 
 from etcd_retry_proxy._core.address import parse_endpoint
 from etcd_retry_proxy._core.metadata import MAX_BYTES
-from etcd_retry_proxy._lab.member import Tls
 from tests.support import STEADY_LEADER, eventually, reaches
+from tests.support.member import Tls
 
 AES_128 = "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256"
 AES_256 = "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384"

@@ -12,9 +12,10 @@ import yaml
 
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import Process
-from etcd_retry_proxy._lab.scrape import Metrics, http_get
+from etcd_retry_proxy._lab.proxy import http_get
 from tests.kubernetes.deploy.node import NODE_IP, apiserver, sidecar
 from tests.support.kubernetes import Apiserver
+from tests.support.metrics import Metrics
 from tests.support.running import eventually, run
 from tools import toolchain
 

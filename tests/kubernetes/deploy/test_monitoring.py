@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import Process
-from etcd_retry_proxy._lab.scrape import http_get
+from etcd_retry_proxy._lab.proxy import http_get
 from tests.support import during_an_election, eventually, reaches, run
 from tools import toolchain
 

@@ -12,7 +12,6 @@ from click.testing import CliRunner
 from cryptography import x509
 
 from etcd_retry_proxy._cli import main
-from etcd_retry_proxy._lab.member import Tls
 from etcd_retry_proxy._lab.process import Process
 from etcd_retry_proxy._ports import Pem
 from tests.kubernetes.deploy.chart import CHART, helm, manual_values, render
@@ -21,6 +20,7 @@ from tests.kubernetes.deploy.node import Node, extra_args, flag_values, sidecar
 from tests.support import during_an_election, eventually, exceeds, reaches, run
 from tests.support.cluster import Cluster
 from tests.support.kubernetes_load import KubernetesLoad
+from tests.support.member import Tls
 from tools import toolchain
 
 DEPLOY = Path(__file__).parents[3] / "deploy"

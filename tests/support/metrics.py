@@ -1,23 +1,7 @@
-"""Reading a local server's HTTP pages and Prometheus metrics."""
-
-import asyncio
-import contextlib
-import http.client
+"""Reading a page of Prometheus metrics."""
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
-
-
-async def http_get(authority: str, path: str, timeout: float = 10) -> tuple[int, str]:
-    """The status and body of a page at `HOST:PORT`. Raises `OSError` if nothing answers."""
-
-    def get() -> tuple[int, str]:
-        with contextlib.closing(http.client.HTTPConnection(authority, timeout=timeout)) as connection:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    return await asyncio.to_thread(get)
 
 
 class Metrics:
