@@ -61,7 +61,7 @@ def old_serializable_reply_is_passed_on(patch):
 
 
 def refused_token_is_tried_on_a_lagging_member(patch):
-    patch(delivery.Delivery, "_doubts_token", False)
+    patch(delivery.Delivery, "_token_was_refused", False)
 
 
 def watch_is_created_on_a_lagging_member(patch):

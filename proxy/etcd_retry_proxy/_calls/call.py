@@ -38,7 +38,10 @@ class Asker:
 
 
 class Call:
-    __slots__ = ("_asker", "_context", "_delivery", "_may_hedge", "_open", "_timer", "request", "started_at")
+    __slots__ = (
+        *("_asker", "_context", "_delivery", "_may_hedge", "_open", "_timer"),
+        *("heard_from", "request", "started_at"),
+    )
 
     def __init__(
         self,
@@ -56,6 +59,8 @@ class Call:
         self._open: list[Sent] = []
         self._timer: asyncio.TimerHandle | None = None
         self._may_hedge = False
+        self.heard_from: MemberLinks | None = None
+        """Where the latest reply or failure came from."""
 
     def start(self, now: float) -> None:
         """The asker may be answered before this returns."""
@@ -84,7 +89,7 @@ class Call:
     # Events from a member
 
     def answered(self, sent: "Sent", reply: bytes) -> None:
-        now, asker = self._context.now(), self._asker
+        now, asker, self.heard_from = self._context.now(), self._asker, sent.links
         try:
             self._open.remove(sent)
             self._take(self._delivery.answered(sent.attempt, reply, now), now)
@@ -92,7 +97,7 @@ class Call:
             self._broke(error, asker)
 
     def failed(self, sent: "Sent", failure: Failure) -> None:
-        now, asker = self._context.now(), self._asker
+        now, asker, self.heard_from = self._context.now(), self._asker, sent.links
         try:
             self._open.remove(sent)
             self._take(self._delivery.failed(sent.attempt, failure, now), now)

@@ -157,7 +157,7 @@ class _ReceiptedWrite(Asker):
         step = copy.ended()
         if step.resolution is not None:
             self._context.emit(WriteDoubted(self._client.method.name, step.resolution))
-        self._keeper.give_back(step.slot, step.value, was_lost=step.was_lost)
+        self._keeper.give_back(step)
 
     def _send_again(self, step: SendAgain) -> None:
         context, client, now = self._context, self._client, self._context.now()

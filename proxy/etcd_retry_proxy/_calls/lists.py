@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import deque
 
-from etcd_retry_proxy._calls.call import Call, Sent
+from etcd_retry_proxy._calls.call import Call
 from etcd_retry_proxy._calls.client_stream import OnEnd, PlainStream
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
@@ -24,7 +24,7 @@ class StreamedList(PlainStream):
     ) -> None:
         super().__init__(context, methods.RANGE_STREAM, caller, client, stats, on_end)
         self.started_at = self.arrived_at
-        self.answered_by: MemberLinks | None = None
+        self._answered_by: MemberLinks | None = None
         self._listing: Listing | None = None
         """None before the request and after the end."""
         self._steps: deque[Step] = deque()
@@ -71,9 +71,10 @@ class StreamedList(PlainStream):
     # Events from a member
 
     def answer(self, result: Reply | Failure) -> None:
-        self.work = None
-        if self._listing is not None:
-            member = None if self.answered_by is None else self.answered_by.member
+        call, self.work = self.work, None
+        if self._listing is not None and isinstance(call, Call):
+            self._answered_by = call.heard_from
+            member = None if self._answered_by is None else self._answered_by.member
             self._take(self._listing.read_ended(member, result, self.context.now()))
 
     def chunk_came(self, chunk: bytes) -> None:
@@ -101,7 +102,7 @@ class StreamedList(PlainStream):
                 if isinstance(step, Send):
                     self._send(step)
                 elif isinstance(step, Read):
-                    call = self.work = _SmallRead(self, step)
+                    call = self.work = Call(self.context, step.request, self, passed_over=step.passed_over)
                     call.start(self.context.now())
                 elif isinstance(step, Open):
                     self._open(step)
@@ -116,7 +117,7 @@ class StreamedList(PlainStream):
             self._set_alarm(self._listing.wake_at)
 
     def _open(self, step: Open) -> None:
-        links, now = self.answered_by, self.context.now()
+        links, now = self._answered_by, self.context.now()
         assert links is not None
         metadata = links.metadata_for(self.caller, needs_leader=step.needs_leader)
         source = self._source = _Source(self, links, now)
@@ -159,22 +160,6 @@ class StreamedList(PlainStream):
         if self._alarm is not None:
             self._alarm.cancel()
         self._alarm = None if when == math.inf else self.context.loop.call_at(when, self.wake)
-
-
-class _SmallRead(Call):
-    """Notes which member gave its result."""
-
-    def __init__(self, asker: StreamedList, step: Read) -> None:
-        super().__init__(asker.context, step.request, asker, passed_over=step.passed_over)
-        self._list = asker
-
-    def answered(self, sent: Sent, reply: bytes) -> None:
-        self._list.answered_by = sent.links
-        super().answered(sent, reply)
-
-    def failed(self, sent: Sent, failure: Failure) -> None:
-        self._list.answered_by = sent.links
-        super().failed(sent, failure)
 
 
 class _Source:

@@ -1,40 +1,29 @@
-"""Keeps the receipt slots of this process in etcd: creates them on one lease, renews it, and deletes them."""
+"""Keeps the receipt slots of this process in etcd, as `_core/retry/slots.py` says."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 from random import Random
-from typing import Final
 
-from etcd_retry_proxy._core.records import Problem
-from etcd_retry_proxy._core.retry import methods, outcomes, receipts
-from etcd_retry_proxy._core.retry.outcomes import Outcome
 from etcd_retry_proxy._core.retry.receipts import Skip, Slot
-from etcd_retry_proxy._core.retry.slots import CREATE, OWN_TXN, Slots, own_call
-from etcd_retry_proxy._core.rpc import Failure, RpcError
+from etcd_retry_proxy._core.retry.settling import GiveBack
+from etcd_retry_proxy._core.retry.slots import Ask, Slots
+from etcd_retry_proxy._core.rpc import RpcError
 from etcd_retry_proxy._members.login import Login, Send
 from etcd_retry_proxy._members.members import Members
 from etcd_retry_proxy._waiting import wait_for_event
-from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-_BATCH: Final = 32
-_SPARE: Final = 4
 
 
 class SlotKeeper:
     def __init__(self, members: Members, send: Send, random: Random) -> None:
-        self._members = members
-        self._now = members.loop.time
-        self._timing, self._max_slots = members.settings.timing, members.settings.max_slots
+        self._loop, settings = members.loop, members.settings
+        self._timing = settings.timing
         self.login = Login(members, send)
-        self.prefix = members.settings.receipt_prefix.encode()
+        self.prefix = settings.receipt_prefix.encode()
         self.waiting: dict[Callable[[], None], None] = {}
         """Whom to tell, once and in this order, that `borrow` has an answer."""
-        self._slots = Slots(
-            f"{members.settings.receipt_prefix}{random.getrandbits(64):016x}/", members.cluster
-        )
-        self._renewed_at = self._shrunk_at = self._now()
-        self._batch = _BATCH
+        own_prefix = f"{settings.receipt_prefix}{random.getrandbits(64):016x}/"
+        self._slots = Slots(own_prefix, settings.max_slots, members.cluster, members.emit, self._loop.time())
         self._work = asyncio.Event()
         self._closed = False
         members.listeners.add(self._cluster_changed)
@@ -44,118 +33,51 @@ class SlotKeeper:
 
     @property
     def obstacle(self) -> Skip | None:
-        """Why no slot can be created."""
         return self._slots.obstacle
 
     def borrow(self) -> Slot | Skip | None:
-        """A slot, or why there will be none. None means that one is worth waiting for."""
-        slots = self._slots
-        slot = slots.borrow()
-        if len(slots.free) <= _SPARE and slots.obstacle is None:
+        answer, upkeep_is_due = self._slots.borrow()
+        if upkeep_is_due:
             self._work.set()
-        return slot or slots.obstacle
+        return answer
 
-    def give_back(self, slot: Slot, value: bytes | None, *, was_lost: bool) -> None:
-        slots = self._slots
-        if was_lost and slot.generation == slots.generation:
-            slots.retire_all()
-        slots.give_back(slot, value)
-        if slots.retired:
+    def give_back(self, step: GiveBack) -> None:
+        if self._slots.give_back(step):
             self._work.set()
         if self.waiting:
-            self._members.loop.call_soon(self._serve_waiting)
+            self._loop.call_soon(self._serve_waiting)
 
     async def run(self) -> None:
+        slots, now = self._slots, self._loop.time
         while not self._closed:
-            try:
-                await self._upkeep()
-            except RpcError as error:
-                await asyncio.sleep(self._adapt_to(error.failure))
+            step = slots.woke(now())
+            while isinstance(step, Ask):
+                try:
+                    step = slots.answered(await self.login.call(step.method, step.request), now())
+                except RpcError as error:
+                    step = slots.failed(error.failure)
+            self._serve_waiting()
+            if step.has_failed:
+                await asyncio.sleep(step.seconds)
+            elif step.seconds:
+                await wait_for_event(self._work, step.seconds)
             else:
-                self._slots.obstacle = None
-                await wait_for_event(self._work, self._timing.slot_renewal)
+                self._work.clear()
 
     async def close(self) -> None:
         """Remove every slot. If etcd cannot be reached, they expire."""
         self._closed = True
-        if self._slots.lease_id:
+        if step := self._slots.closed():
             with contextlib.suppress(RpcError, TimeoutError):
                 async with asyncio.timeout(self._timing.slot_revoke):
-                    await self.login.call(own_call(methods.LEASE_REVOKE), self._lease_request())
+                    await self.login.call(step.method, step.request)
 
     def _cluster_changed(self) -> None:
-        generation = self._slots.generation
-        self._slots.cluster_changed()
-        if generation != self._slots.generation:
+        if self._slots.cluster_changed():
             self._work.set()
 
     def _serve_waiting(self) -> None:
-        while self.waiting and (self._slots.free or self._slots.obstacle):
+        while self.waiting and self._slots.is_worth_asking:
             tell = next(iter(self.waiting))
             del self.waiting[tell]
             tell()
-
-    async def _upkeep(self) -> None:
-        slots = self._slots
-        if slots.lease_id and self._now() - self._renewed_at >= self._timing.slot_renewal:
-            # One request and a half-close make a unary call of it.
-            renewed = await self.login.call(own_call(methods.KEEP_ALIVE), self._lease_request())
-            if pb.LeaseResponse.FromString(renewed).ttl <= 0:
-                slots.lose_lease()
-            self._renewed_at = self._now()
-        if self._now() - self._shrunk_at >= self._timing.slot_shrink:
-            slots.shrink(keep=_BATCH)
-            self._shrunk_at = self._now()
-        # One batch a round, so that a long queue of either kind cannot starve the other, or the lease.
-        # Deletes come first because a full database still takes them.
-        if keys := slots.retired[: self._batch]:
-            deletes = [pb.Op(delete=pb.DeleteRangeRequest(key=key)) for key in keys]
-            await self.login.call(OWN_TXN, pb.TxnRequest(success=deletes).SerializeToString())
-            del slots.retired[: len(keys)]
-            self._work.set()
-        if not slots.lease_id:
-            grant = pb.LeaseGrantRequest(ttl=self._timing.slot_lease).SerializeToString()
-            slots.lease_id = pb.LeaseResponse.FromString(
-                await self.login.call(own_call(methods.LEASE_GRANT), grant)
-            ).id
-            self._renewed_at = self._now()
-        if len(slots.free) <= _SPARE and len(slots) < self._max_slots and not self._closed:
-            await self._create(min(self._batch, self._max_slots - len(slots)))
-            self._work.set()
-
-    async def _create(self, count: int) -> None:
-        slots = self._slots
-        keys, generation = slots.new_names(count), slots.generation
-        try:
-            reply = await self.login.call(CREATE, receipts.create_slots(keys, slots.lease_id))
-        except RpcError as error:
-            if outcomes.verdict_of(error.failure).outcome is Outcome.UNKNOWN:
-                slots.retired += keys
-            raise
-        if pb.TxnResponse.FromString(reply).succeeded:
-            slots.created(keys, generation)
-            self._serve_waiting()
-        else:
-            slots.retired += keys
-
-    def _adapt_to(self, failure: Failure) -> float:
-        """Returns how long to pause. Writes may be waiting, so there is no pause when we have a remedy."""
-        if failure.message == outcomes.LEASE_NOT_FOUND:
-            self._slots.lose_lease()
-            return 0
-        if failure.message in (outcomes.TOO_MANY_OPS, outcomes.TOO_LARGE) and self._batch > 1:
-            self._batch //= 2
-            return 0
-        if outcomes.verdict_of(failure).retryable:
-            return 0 if failure is outcomes.OUTCOME_UNKNOWN else self._timing.slot_retry
-        denied = failure.message in outcomes.RIGHTS_ERRORS
-        full = failure.message == outcomes.NO_SPACE
-        self._slots.obstacle = Skip.PERMISSION_DENIED if denied else Skip.NO_SPACE if full else Skip.NO_SLOT
-        self._members.emit(
-            Problem("cannot create receipt slots; writes follow the default rules", failure.message)
-        )
-        self._serve_waiting()
-        return self._timing.slot_renewal
-
-    def _lease_request(self) -> bytes:
-        return pb.LeaseRequest(id=self._slots.lease_id).SerializeToString()

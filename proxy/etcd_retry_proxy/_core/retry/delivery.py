@@ -244,7 +244,7 @@ class Delivery:
         member = self._target()
         if member is None or (self._open and self._would_only_queue_behind(member)):
             return self._wait(math.inf, now)
-        if self._plan.check or member is self._checked or self._doubts_token or self._follows_new_watch:
+        if self._plan.check or member is self._checked or self._token_was_refused or self._follows_new_watch:
             return self._send_after_check(member, now)
         return self._send(member, now, needs_leader=self._plan.needs_leader)
 
@@ -253,7 +253,7 @@ class Delivery:
         return any(limit.is_awaited for limit in self._start_limits)
 
     @property
-    def _doubts_token(self) -> bool:
+    def _token_was_refused(self) -> bool:
         """A token that one member has refused may be revoked, and a member that lags would still accept it.
 
         etcd judges the token of a linearizable read after the quorum round, so such a read is its own check.
@@ -297,7 +297,7 @@ class Delivery:
         if (
             plan.route is Route.BACKUP
             and member not in self._world.cluster.view.serving
-            and not self._doubts_token
+            and not self._token_was_refused
         ):
             # No quorum is when a backup matters most. An election is no such time, so one is waited out.
             world, arrived_at = self._world, self._request.arrived_at

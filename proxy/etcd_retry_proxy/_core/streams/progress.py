@@ -55,8 +55,8 @@ class Progress:
             return False
         return True
 
-    def passes(self, revision: int) -> bool:
-        """Whether a true reply goes to the client."""
+    def goes_to_client(self, revision: int) -> bool:
+        """Take a true reply."""
         if not self._wanted or revision < self._least:
             return False
         self._wanted -= 1

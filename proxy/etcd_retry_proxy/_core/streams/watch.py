@@ -492,7 +492,7 @@ class WatchState(StreamState):
         if self._progress_is_sound:
             for watch in watches:
                 watch.delivered = revision
-        if self._progress.passes(revision):
+        if self._progress.goes_to_client(revision):
             self._promised = revision
             self.to_client.append(raw)
 
