@@ -19,7 +19,7 @@ import psutil
 from bench import envoy
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._lab.process import Process
-from etcd_retry_proxy._lab.proxy import Proxy
+from tests.support.proxy import Proxy
 from tools import toolchain
 
 PEERS = ("grpc-proxy", "envoy")

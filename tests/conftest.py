@@ -14,13 +14,12 @@ import secrets
 
 import pytest
 
-from tests.support.proxy import Proxy
-
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import STEADY_LEADER, Authority, Etcd, acquainted  # noqa: E402
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.kubernetes import Apiserver  # noqa: E402
+from tests.support.proxy import Proxy  # noqa: E402
 from tests.support.relay import Relay  # noqa: E402
 from tools import toolchain  # noqa: E402
 
