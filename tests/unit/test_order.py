@@ -64,6 +64,6 @@ def test_limits_do_not_pile_up_while_no_write_can_be_sent(world):
     for _ in range(1000):
         limits.append(world.order.watch_asked())
         last = write(world)
-    assert len(world.order.limits) < 100
+    assert len(world.order.limits) < 300
     sent_after_its_read(last, last.woke(3))
     assert {limit.start_after(AT_MEMBER) for limit in limits} == {SEEN}

@@ -12,8 +12,8 @@ after it, since its read may be older than that watch.
 from dataclasses import dataclass
 from typing import Final
 
-_MAX_LIMITS: Final = 32
-"""More pile up only while no write can be sent. Later watches then share the last."""
+_MAX_LIMITS: Final = 256
+"""They pile up while no write can be sent. Later watches share the last, and may start a little early."""
 
 
 @dataclass(slots=True)
