@@ -6,11 +6,11 @@ from typing import Final
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._calls.client_stream import PlainStream
+from etcd_retry_proxy._core.retry.outcomes import UNREADABLE
 from etcd_retry_proxy._core.rpc import Code, Failure, Origin, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _UNKNOWN_SERVICE: Final = Failure(Code.NOT_FOUND, "unknown service", Origin.PROXY, reason="answer")
-_MALFORMED: Final = Failure(Code.INTERNAL, "grpc: error unmarshalling request", Origin.PROXY, reason="answer")
 
 
 def check(request: bytes, *, ready: bool) -> Reply | Failure:
@@ -18,7 +18,7 @@ def check(request: bytes, *, ready: bool) -> Reply | Failure:
         if pb.HealthRequest.FromString(request).service:
             return _UNKNOWN_SERVICE
     except DecodeError:
-        return _MALFORMED
+        return UNREADABLE
     return _reply(pb.HealthResponse.SERVING if ready else pb.HealthResponse.NOT_SERVING)
 
 

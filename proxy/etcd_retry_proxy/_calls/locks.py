@@ -7,12 +7,13 @@ from functools import partial
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._calls.client_call import ClientCall, Work
+from etcd_retry_proxy._calls.client_stream import OnEnd
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.open_calls import Waits
 from etcd_retry_proxy._calls.streams import Streams
 from etcd_retry_proxy._core.locks.contest import Campaign, Lock
 from etcd_retry_proxy._core.locks.election import Leader, Observe, Proclaim
-from etcd_retry_proxy._core.locks.recipe import UNREADABLE, Ask, Done, Pause, Recipe, Step, Tell, Watch
+from etcd_retry_proxy._core.locks.recipe import Ask, Done, Pause, Recipe, Step, Tell, Watch
 from etcd_retry_proxy._core.locks.release import Resign, Unlock
 from etcd_retry_proxy._core.records import CallEnded, Problem
 from etcd_retry_proxy._core.retry import outcomes
@@ -20,8 +21,6 @@ from etcd_retry_proxy._core.retry.methods import METHODS, WATCH, Method
 from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
 from etcd_retry_proxy._ports import ClientStream, StreamHandler
 from etcd_retry_proxy._wire import etcd_pb2 as pb
-
-_OnEnd = Callable[[Failure | None], None]
 
 
 class Locks:
@@ -53,9 +52,7 @@ class Locks:
             run.end_at(self.context.patience.last_moment(client.caller))
         run.begin(self.unary_recipes[client.method], client.take_request(), client.caller)
 
-    def observe(
-        self, caller: Caller, client: ClientStream, stats: CallEnded, on_end: _OnEnd
-    ) -> StreamHandler:
+    def observe(self, caller: Caller, client: ClientStream, stats: CallEnded, on_end: OnEnd) -> StreamHandler:
         return _Observer(self, caller, client, stats, on_end)
 
     async def close(self) -> None:
@@ -96,7 +93,7 @@ class _Run:
         try:
             self._recipe = kind(request, caller)
         except DecodeError:
-            self.finish(UNREADABLE)
+            self.finish(outcomes.UNREADABLE)
             return
         self._locks.running.add(self)
         self.take(lambda recipe, now: recipe.begin(now))
@@ -250,7 +247,7 @@ class _Observer:
     """The client's side of an Observe."""
 
     def __init__(
-        self, locks: Locks, caller: Caller, client: ClientStream, stats: CallEnded, on_end: _OnEnd
+        self, locks: Locks, caller: Caller, client: ClientStream, stats: CallEnded, on_end: OnEnd
     ) -> None:
         def end(result: Reply | Failure | None) -> None:
             failure = result if isinstance(result, Failure) else None

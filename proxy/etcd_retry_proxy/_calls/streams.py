@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._calls.client_call import ClientCall
+from etcd_retry_proxy._calls.client_stream import OnEnd
 from etcd_retry_proxy._calls.context import Context
 from etcd_retry_proxy._calls.quorum_reads import OneRead, SharedReads
 from etcd_retry_proxy._core.cluster.member import Member
@@ -25,7 +26,6 @@ from etcd_retry_proxy._ports import ClientStream, StreamHandler, UpstreamStream
 from etcd_retry_proxy._share import Share
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
-_OnEnd = Callable[[Failure | None], None]
 _Group = dict["_Stream", None]
 
 
@@ -45,7 +45,7 @@ class Streams:
         self._view = context.members.cluster.view
         context.members.listeners.add(self._cluster_changed)
 
-    def open(self, method: Method, caller: Caller, client: ClientStream, on_end: _OnEnd) -> StreamHandler:
+    def open(self, method: Method, caller: Caller, client: ClientStream, on_end: OnEnd) -> StreamHandler:
         """Serve one stream. `on_end` is called once, with what the client was told."""
         stream = _Stream(self, method, caller, client, on_end)
         self.join(stream, None)
@@ -129,12 +129,12 @@ class _Stream:
     )
 
     def __init__(
-        self, streams: Streams, method: Method, caller: Caller, client: ClientStream, on_end: _OnEnd
+        self, streams: Streams, method: Method, caller: Caller, client: ClientStream, on_end: OnEnd
     ) -> None:
         self._streams, self._context, self._now = streams, streams.context, streams.context.now
         self._method, self._caller, self._client = method, caller, client
         self.is_watch = method is WATCH
-        self._on_end: _OnEnd | None = on_end
+        self._on_end: OnEnd | None = on_end
         self._life = Lifecycle(streams.shared, method, caller, self._now())
         self._member: Member | None = None
         self._upstream: UpstreamStream | None = None

@@ -18,6 +18,7 @@ from etcd_retry_proxy._transport.grpcio import dial
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _DEADLINE_SECONDS = 10
+_PAUSE_SECONDS = 0.02
 
 
 class Users(ABC):
@@ -54,11 +55,9 @@ class Load(Users):
     give a key up after an error. Nobody else touches their keys, so a failed compare is a wrong answer.
     """
 
-    def __init__(
-        self, urls: Sequence[str], users: int = 8, pause_seconds: float = 0.02, value_bytes: int = 1
-    ) -> None:
+    def __init__(self, urls: Sequence[str], users: int = 8, value_bytes: int = 1) -> None:
         super().__init__(users)
-        self._urls, self._pause_seconds = urls, pause_seconds
+        self._urls = urls
         self._values = b"1" * value_bytes, b"2" * value_bytes
         self._prefix = f"/load-{secrets.token_hex(4)}"
 
@@ -75,9 +74,9 @@ class Load(Users):
                 while not (self._stopping or lost.done()):
                     with contextlib.suppress(RpcError, _WrongAnswerError):
                         await self._loop(link, next(keys))
-                    await asyncio.sleep(self._pause_seconds)
+                    await asyncio.sleep(_PAUSE_SECONDS)
             except RpcError:
-                await asyncio.sleep(self._pause_seconds)
+                await asyncio.sleep(_PAUSE_SECONDS)
             finally:
                 if lost:
                     lost.cancel()

@@ -1,7 +1,6 @@
 """What every recipe has in common. Events go in as method calls, and each returns the next steps."""
 
 from dataclasses import dataclass, replace
-from typing import Final
 
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.methods import Method
@@ -47,8 +46,6 @@ class Done:
 
 Step = Ask | Watch | Pause | Tell | Done | Reply | Failure
 """Every step but `Tell` ends the call, watch or pause that came before it."""
-
-UNREADABLE: Final = Failure(Code.INTERNAL, "grpc: error unmarshalling request", Origin.PROXY, reason="answer")
 
 
 class Recipe:

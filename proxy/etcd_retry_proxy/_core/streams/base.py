@@ -2,11 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from typing import Final
 
 from etcd_retry_proxy._core.cluster.history import Epoch
+from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.order import StartLimit
 from etcd_retry_proxy._core.versions import Version
 from etcd_retry_proxy._wire import etcd_pb2 as pb
+
+NOT_OUR_HISTORY: Final = frozenset((State.DIVERGED, State.FOREIGN, State.SPLIT))
 
 
 class WrongCluster(Exception):

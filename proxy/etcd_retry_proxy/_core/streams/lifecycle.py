@@ -28,7 +28,7 @@ from etcd_retry_proxy._core.records import StreamResumed
 from etcd_retry_proxy._core.retry import outcomes
 from etcd_retry_proxy._core.retry.delivery import World
 from etcd_retry_proxy._core.retry.methods import WATCH, Method
-from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
+from etcd_retry_proxy._core.rpc import Caller, Failure, Reply
 from etcd_retry_proxy._core.streams import base, steps
 from etcd_retry_proxy._core.streams.keepalive import KeepAliveState
 from etcd_retry_proxy._core.streams.search import Search
@@ -40,10 +40,6 @@ _QUICK_FAILURES: Final = 5
 _MAX_UNREAD: Final = 512
 _MAX_UNREAD_BYTES: Final = 64 << 10
 
-_NOT_OUR_HISTORY: Final = frozenset((State.DIVERGED, State.FOREIGN, State.SPLIT))
-_UNREADABLE: Final = Failure(
-    Code.INTERNAL, "grpc: error unmarshalling request", Origin.PROXY, reason="answer"
-)
 WRONG_CLUSTER: Final = replace(outcomes.CONNECTION_LOST, reason="wrong_cluster", stale_view=True)
 # The view may not show yet that the member is dead, so no stream goes there until it has passed a probe.
 _MEMBER_LOST: Final = replace(outcomes.CONNECTION_LOST, stale_view=True)
@@ -157,7 +153,7 @@ class Lifecycle:
     def from_member(self, response: bytes, now: float) -> list[Step]:
         member, state, cluster = self._member, self._state, self._cluster
         assert member is not None
-        if member.state in _NOT_OUR_HISTORY or cluster.view.epoch is not self._epoch:
+        if member.state in base.NOT_OUR_HISTORY or cluster.view.epoch is not self._epoch:
             return self.woke(now)
         try:
             header = state.take_response(response)
@@ -300,7 +296,7 @@ class Lifecycle:
         try:
             self._state.from_client(request, self._cluster.revision, limit)
         except DecodeError:
-            self._end(_UNREADABLE)
+            self._end(outcomes.UNREADABLE)
         self._hurry(now)
 
     def _end(self, failure: Failure | None) -> None:
@@ -323,7 +319,7 @@ class Lifecycle:
     def _reason_to_leave(self, member: Member, now: float) -> str:
         # A long pause closes a member's links, but a stream that is already waiting it out may still go on.
         has_no_use = self._stay_until == math.inf or self._state.awaits_quorum_read
-        if member.state in _NOT_OUR_HISTORY or (member.state is State.DOWN and has_no_use):
+        if member.state in base.NOT_OUR_HISTORY or (member.state is State.DOWN and has_no_use):
             return member.state
         routed = self._routed
         self._stay_until = min(self._stay_until, now + self._timing.stay) if member.ejected else math.inf

@@ -16,13 +16,13 @@ from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core import records
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.cluster.report import State
 from etcd_retry_proxy._core.header import header_of
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import World
 from etcd_retry_proxy._core.retry.patience import has_given_up
 from etcd_retry_proxy._core.retry.steps import Request
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure, Origin, Reply
+from etcd_retry_proxy._core.streams.base import NOT_OUR_HISTORY
 from etcd_retry_proxy._core.streams.chunks import outline_of
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
@@ -30,7 +30,6 @@ _NAME: Final = methods.RANGE_STREAM.name
 _FIRST_VERSION: Final = (3, 7)
 _COMPACTED: Final = "etcdserver: mvcc: required revision has been compacted"
 _REASONS: Final = {_COMPACTED: "compacted", outcomes.FUTURE_REVISION: outcomes.MEMBER_LAGS.reason}
-_NOT_OUR_HISTORY: Final = (State.DIVERGED, State.FOREIGN, State.SPLIT)
 # Clients take these for their own deadline, for a revision that they chose, or for an old etcd.
 _MISLEADING: Final = (Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.OUT_OF_RANGE, Code.UNIMPLEMENTED)
 
@@ -329,7 +328,7 @@ class Listing:
     def _history_changed(self) -> bool:
         """In another history, the same revision has other keys."""
         return self._world.cluster.view.epoch != self._epoch or any(
-            member.state in _NOT_OUR_HISTORY for member in self._sources
+            member.state in NOT_OUR_HISTORY for member in self._sources
         )
 
     def _silent_since(self, now: float) -> float:
