@@ -7,6 +7,7 @@ import pytest
 
 from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.rpc import Unfinished
+from etcd_retry_proxy._core.streams.base import ResumeRefused
 from etcd_retry_proxy._core.streams.cutting import cut_response
 from etcd_retry_proxy._core.streams.watch import WatchState
 from etcd_retry_proxy._transport.native import limits
@@ -130,7 +131,7 @@ LONG = [10_000] * 700
 
 
 class Watch(WatchState):
-    """Its client calls it 5, and has had all up to `delivered`. Its member calls it 0."""
+    """Its client calls it 5, and has had all up to `delivered`. Its member numbers it from 0."""
 
     def __init__(self, delivered=0, **options):
         super().__init__(Epoch())
@@ -138,22 +139,38 @@ class Watch(WatchState):
         create = {"key": b"k", "watch_id": 5, "start_revision": delivered + 1, **options}
         self.from_client(pb.WatchRequest(create=create).SerializeToString(), 0)
         self.caught_up()
-        self.take_response(created := pb.WatchResponse(created=True).SerializeToString())
+        created = pb.WatchResponse(created=True, header=HEAD["header"]).SerializeToString()
+        self.take_response(created)
         if delivered:
             self.detach()
             self.attach((3, 6, 0))
             self.take_response(created)
         self.to_client.clear()
+        self.to_member.clear()
+        self.upstream_id = 0
 
     def hear(self, *sent, rng=None, lose=0):
         member = Member(rng)
         for each in sent:
-            each.watch_id = 0
+            each.watch_id = self.upstream_id
         member.send(*sent, lose=lose)
-        for _, piece in member.watch.heard:
-            self.take_response(piece)
+        pieces = [piece for _, piece in member.watch.heard]
         member.close()
+        for piece in pieces:
+            self.take_response(piece)
         return member.most_held
+
+    def is_created_again(self):
+        """Answer a new create, if there is one."""
+        creates = [
+            each for each in map(pb.WatchRequest.FromString, self.to_member) if each.HasField("create")
+        ]
+        self.to_member.clear()
+        for each in creates:
+            self.upstream_id = each.create.watch_id
+            created = pb.WatchResponse(created=True, header=HEAD["header"], watch_id=self.upstream_id)
+            self.take_response(created.SerializeToString())
+        return bool(creates)
 
     def messages(self):
         """As the client's gRPC puts them together."""
@@ -188,11 +205,15 @@ def test_latest_revision_is_never_held_whole_and_reaches_the_client_as_etcd_sent
 def test_long_revisions_come_once_and_whole_wherever_the_watch_resumes(no_room, delivered, fragment):
     watch, sent = Watch(delivered, fragment=fragment), response([[10], LONG, [10] * 2, LONG * 2, [10], [10]])
     most_held = watch.hear(*(in_fragments(sent) if fragment else [sent]), rng=random.Random(delivered))
+    while watch.is_created_again():
+        most_held = max(most_held, watch.hear(sent))
     assert max(most_held, *map(len, watch.to_client)) < 4_600_000
     messages = list(watch.messages())
     assert events_of(messages) == [event for event in sent.events if event.kv.mod_revision > delivered]
     assert {each.watch_id for each in messages} == {5}
     assert not messages[-1].fragment
+    if delivered:
+        assert all(each.events[0].kv.mod_revision == each.events[-1].kv.mod_revision for each in messages)
     assert not watch.is_inside_revision
     for before, after in pairwise(messages):
         assert before.fragment == (before.events[-1].kv.mod_revision == after.events[0].kv.mod_revision)
@@ -200,6 +221,26 @@ def test_long_revisions_come_once_and_whole_wherever_the_watch_resumes(no_room, 
     watch.detach()
     watch.attach((3, 6, 0))
     assert pb.WatchRequest.FromString(watch.to_member[0]).create.start_revision == 6
+
+
+@pytest.mark.parametrize("size", [9_000, 11_000])
+def test_revision_that_has_changed_since_it_was_measured_is_never_completed(no_room, size):
+    watch = Watch(1)
+    watch.hear(response([[10], LONG, [10]]))
+    assert watch.is_created_again()
+    with pytest.raises(ResumeRefused):
+        watch.hear(response([[10], [size] * len(LONG), [10]]))
+    start, *parts = watch.to_client
+    assert sum(map(len, parts)) < start.missing
+
+
+def test_watch_that_is_cancelled_while_a_revision_is_measured_ends_with_no_gap(no_room):
+    watch = Watch(1)
+    watch.from_client(pb.WatchRequest(cancel={"watch_id": 5}).SerializeToString(), 0)
+    watch.hear(response([[10], LONG, [10]]))
+    assert not watch.is_created_again()
+    assert [(each.canceled, each.watch_id) for each in watch.messages()] == [(True, 5)]
+    assert watch.accepting
 
 
 def test_revision_that_a_client_would_take_is_not_joined_to_others(no_room):

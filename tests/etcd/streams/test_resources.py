@@ -138,6 +138,19 @@ async def test_a_revision_too_long_to_hold_passes_through_at_each_watchers_pace(
         assert len((await over_json.result())["events"]) == 1
 
 
+@pytest.mark.long
+async def test_a_resumed_watch_gets_a_long_revision_apart_from_later_ones(rig, client, direct, prefix):
+    for number in range(6):
+        await direct.put(f"{prefix}old/{number}", bytes(1_000_000))
+    await (watch := client.watch()).create(prefix, prefix=True, prev_kv=True)
+    rig.relay.cut()
+    await direct.delete(f"{prefix}old/", prefix=True)
+    for number in range(35):
+        await direct.put(f"{prefix}{number}", bytes(1_000_000))
+    rig.relay.heal()
+    assert [len((await watch.receive()).events) for _ in range(36)] == [6] + [1] * 35
+
+
 async def test_ten_thousand_dropped_watches_leave_no_task_and_no_watcher(
     rig, connect, client, direct, prefix
 ):

@@ -164,7 +164,8 @@ class Simulation:
     def deliver(self):
         while self.state.to_client:
             self.to_client(pb.WatchResponse.FromString(self.state.to_client.popleft()))
-        self.client.paused()
+        if not self.state.is_inside_revision:
+            self.client.paused()
 
     def to_client(self, response):
         self.client.received(response, self.member.release)
@@ -175,6 +176,10 @@ class Simulation:
         self.state.tick(self.store.revision)
 
     def fail(self):
+        # A failure inside a revision would end the client's stream, and with it the run.
+        while self.state.is_inside_revision:
+            assert self.stream.wire, "the rest of the revision was lost"
+            self.take_response()
         if self.stream:
             self.stream = self.member.stream = None
             self.client.failed_over()

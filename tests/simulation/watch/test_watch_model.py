@@ -16,10 +16,12 @@ from tests.simulation.watch.simulation import UNWATCHED, Simulation
 SEEDS = range(int(os.environ.get("WATCH_SEEDS", "400")))
 
 
-@pytest.mark.parametrize("long_responses", [False, True])
-def test_watches_keep_etcds_guarantees_through_random_faults(monkeypatch, long_responses):
-    if long_responses:
-        monkeypatch.setattr(watch, "_FRAGMENT_BYTES", 0)
+@pytest.mark.parametrize(
+    "limits", [(), ("_FRAGMENT_BYTES",), ("_FRAGMENT_BYTES", "_REVISION_BYTES")], ids=len
+)
+def test_watches_keep_etcds_guarantees_through_random_faults(monkeypatch, limits):
+    for limit in limits:
+        monkeypatch.setattr(watch, limit, 0)
     seen = Counter()
     for seed in SEEDS:
         simulation = Simulation(seed)

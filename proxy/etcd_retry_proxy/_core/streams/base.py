@@ -26,7 +26,10 @@ class QuorumIsBack(Exception):
 
 
 class ResumeRefused(Exception):
-    """The member refuses a watch that the client already holds, for its token or its rights."""
+    """The member refuses a watch that the client already holds, for its token or its rights.
+
+    Or the member does not send a long revision as it did before.
+    """
 
 
 class StreamState(ABC):

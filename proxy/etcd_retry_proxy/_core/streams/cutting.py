@@ -19,8 +19,8 @@ _EVENT_TAG: Final = _EVENTS << 3 | 2
 _KV: Final = pb.Event.KV_FIELD_NUMBER
 _MOD_REVISION: Final = pb.KeyValue.MOD_REVISION_FIELD_NUMBER
 _LONG_REVISION_BYTES: Final = 256 << 10
-# A client gets an unfinished revision in one message with all that follows it, and most refuse a longer one.
-_CLIENT_LIMIT_BYTES: Final = 4 << 20
+# It is costly to pass an unfinished revision on apart from those after it. Shorter ones are gathered instead.
+_GATHERED_BYTES: Final = 4 << 20
 
 
 class Cut(NamedTuple):
@@ -39,11 +39,15 @@ def cut_response(start: bytes, missing: int) -> Cut:
         return Cut(None, start, None)
 
 
-def without_head(response: bytes) -> bytes:
-    """Its events, which can follow those of another response."""
-    events = _find(response, 0, _EVENTS)
-    assert events is not None
-    return response[events.tag_at :]
+def without_head(response: bytes, through: int = 0) -> bytes:
+    """Its events, or those up to a revision. They can follow the events of another response."""
+    first = _find(response, 0, _EVENTS)
+    assert first is not None
+    if not through:
+        return response[first.tag_at :]
+    events, stop = _events_from(response, first.tag_at)
+    count = bisect_left(events, through + 1, key=lambda at: _revision_at(response, at))
+    return response[first.tag_at : [*events, stop][count]]
 
 
 def _cut(start: bytes, missing: int) -> Cut:
@@ -65,9 +69,9 @@ def _cut(start: bytes, missing: int) -> Cut:
     cut_at = events[earlier]
     gathered = events[-1] - cut_at
     is_long = gathered > _LONG_REVISION_BYTES
-    if is_long and revision != head.header.revision and gathered <= _CLIENT_LIMIT_BYTES:
+    if is_long and revision != head.header.revision and gathered <= _GATHERED_BYTES:
         # Gathered bit by bit, it would be in memory for every watcher at the same time.
-        is_long, wanted = False, max(wanted, _CLIENT_LIMIT_BYTES - gathered)
+        is_long, wanted = False, max(wanted, _GATHERED_BYTES - gathered)
     if earlier:
         head.header.revision = _revision_at(start, events[earlier - 1])
         piece = head.SerializeToString() + start[first:cut_at]

@@ -155,6 +155,7 @@ class Lifecycle:
         assert member is not None
         if member.state in base.NOT_OUR_HISTORY or cluster.view.epoch is not self._epoch:
             return self.woke(now)
+        was_inside_revision = state.is_inside_revision
         try:
             header = state.take_response(response)
         except base.WrongCluster:
@@ -167,6 +168,8 @@ class Lifecycle:
             self._stream_refused(member, outcomes.REOPEN, now)  # The client can log in again; we cannot.
         else:
             self._failures, self._served_by = 0, member
+            if was_inside_revision and member.ejected:
+                self._stay_until = now + self._stay_seconds
             if self._found is not None and state.token_accepted:
                 self._found = None
             if header.revision > cluster.revision:
@@ -211,7 +214,7 @@ class Lifecycle:
         elif self._found is member:
             self._search = None
             self._state.ask_again()
-        elif member and search.trial and self._must_finish_on(member):
+        elif member and search.trial and self._state.is_inside_revision:
             self._search = self._found = None
         else:
             self._move(member.state if member and search.trial else "token_refused", now)
@@ -322,7 +325,7 @@ class Lifecycle:
         if member.state in base.NOT_OUR_HISTORY or (member.state is State.DOWN and has_no_use):
             return member.state
         routed = self._routed
-        self._stay_until = min(self._stay_until, now + self._timing.stay) if member.ejected else math.inf
+        self._stay_until = min(self._stay_until, now + self._stay_seconds) if member.ejected else math.inf
         if member.ejected:
             # After a long stay the member is not expected back, and an error is better than a silent watch.
             stay_is_over = now >= self._stay_until and routed not in (None, member)
@@ -344,7 +347,7 @@ class Lifecycle:
         pause = timing.leave_ejected if member.ejected else timing.leave_slow
         if routed is None or not is_better(routed) or self._search or now < self._tried_to_leave_at + pause:
             return
-        if self._must_finish_on(member):
+        if self._state.is_inside_revision:
             return
         self._tried_to_leave_at = now
         if trial := self._state.trial_read():
@@ -352,8 +355,10 @@ class Lifecycle:
         else:
             self._detach(member.state)
 
-    def _must_finish_on(self, member: Member) -> bool:
-        return self._state.is_inside_revision and not member.ejected
+    @property
+    def _stay_seconds(self) -> float:
+        """On an ejected member. Inside a revision, that counts from the latest part."""
+        return self._timing.transfer if self._state.is_inside_revision else self._timing.stay
 
     def _attach(self, now: float) -> None:
         if self._ended:

@@ -28,7 +28,9 @@ from etcd_retry_proxy._wire import etcd_pb2 as pb
 _NO_WATCH: Final = -1
 _MAX_QUEUED: Final = 8
 _FRAGMENT_BYTES: Final = 4 << 20
-"""Once this much of a response has come in fragments, they go on ahead of the rest."""
+"""Once this much of a response has come in fragments, its whole revisions go on ahead of the rest."""
+_REVISION_BYTES: Final = 4 << 20
+"""Once this much of one revision has, so do its fragments."""
 _DUPLICATE_ID: Final = "mvcc: duplicate watch ID provided on the WatchStream"
 _ID_ZERO: Final = b"\x10\x00"
 """`watch_id` 0, which an encoder would leave out."""
@@ -49,6 +51,12 @@ class _Watch:
     """Appended to a response, it gives it the client's ID: of two values of a field, the last counts."""
     cancelling: bool = False
     resumed: bool = False
+    resumed_at: int = 0
+    """The member's revision at the latest resume."""
+    long_revision: int = 0
+    long_bytes: int = 0
+    """The size of that revision's events, once it is no longer being measured."""
+    is_measuring: bool = False
 
     def renumber(self) -> None:
         same = self.id == self.upstream_id
@@ -121,7 +129,7 @@ class WatchState(StreamState):
         self._unjudged_through = math.inf
         self._refusal = None
         for watch in self._watches.values():
-            watch.upstream_id = None
+            watch.upstream_id, watch.long_revision, watch.is_measuring = None, 0, False
         self._advance()
 
     def trial_read(self) -> bytes:
@@ -264,8 +272,14 @@ class WatchState(StreamState):
                     watch.delivered = last
                     self.to_client.append(response + watch.renumbering)
                     return header
-            if not watch.request.fragment and (self.is_inside_revision or type(response) is Unfinished):
-                self._part(watch, events[-1].kv.mod_revision, response)
+            if watch.request.fragment:
+                self._events(watch, parsed, response)
+            elif self.is_inside_revision:
+                self._go_on_with_long_revision(watch, parsed, response)
+            elif watch.is_measuring:
+                self._measure(watch, response)
+            elif isinstance(response, Unfinished):
+                self._begin_long_revision(watch, parsed, response)
             else:
                 self._events(watch, parsed, response)
             return header
@@ -306,7 +320,7 @@ class WatchState(StreamState):
         watch.upstream_id = response.watch_id
         self._by_upstream_id[response.watch_id] = watch
         if resumed:
-            watch.resumed = True
+            watch.resumed, watch.resumed_at = True, response.header.revision
             watch.renumber()
             if not self._creating and self._progress.awaited is not None:
                 self._ask_progress()
@@ -376,18 +390,54 @@ class WatchState(StreamState):
             header=self._header, watch_id=watch_id, canceled=True, compact_revision=compacted_at
         )
 
-    def _part(self, watch: _Watch, revision: int, raw: bytes) -> None:
-        """A revision that is too long to hold goes on in one message with all the rest of etcd's."""
-        if self.is_inside_revision:
-            self.to_client.append(part := without_head(raw))
-            self._missing -= len(part)
-            if not self._missing:
-                watch.delivered = revision
-                self._leave_revision()
-        elif revision > watch.delivered:
-            assert isinstance(raw, Unfinished)
-            self.is_inside_revision, self._missing = True, raw.missing
-            self.to_client.append(Unfinished(raw + watch.renumbering, raw.missing))
+    def _begin_long_revision(self, watch: _Watch, response: pb.WatchResponse, raw: Unfinished) -> None:
+        """It goes on in parts of one message, whose size comes first. That is the rest of etcd's message.
+
+        But in a catch-up that a resume caused, it must not be joined to later revisions. It is then read
+        twice: once to learn its size, and once to pass it on.
+        """
+        revision, missing = response.events[0].kv.mod_revision, raw.missing
+        if revision <= watch.delivered:
+            return
+        if revision == watch.long_revision:
+            missing = watch.long_bytes - len(without_head(raw))
+        elif revision <= watch.resumed_at and revision != response.header.revision:
+            watch.long_revision, watch.long_bytes, watch.is_measuring = revision, len(without_head(raw)), True
+            return
+        else:
+            watch.long_revision = 0
+        if missing <= 0:
+            raise ResumeRefused
+        self.is_inside_revision, self._missing = True, missing
+        if watch.long_revision:
+            response.header.revision = revision  # Some clients resume from the header.
+            head = response.SerializeToString()
+        else:
+            head = raw
+        self.to_client.append(Unfinished(head + watch.renumbering, missing))
+
+    def _measure(self, watch: _Watch, raw: bytes) -> None:
+        watch.long_bytes += len(without_head(raw, watch.long_revision))
+        if type(raw) is Unfinished:
+            return
+        watch.is_measuring = False
+        self._drop_upstream(watch, tell_member=not watch.cancelling)
+        if watch.cancelling:
+            self._request_sent = False
+            self._advance()
+        else:
+            self._create_upstream(watch, watch.delivered or watch.long_revision)
+
+    def _go_on_with_long_revision(self, watch: _Watch, response: pb.WatchResponse, raw: bytes) -> None:
+        part = without_head(raw, watch.long_revision)
+        self._missing -= len(part)
+        if watch.long_revision and (self._missing <= 0 if type(raw) is Unfinished else self._missing != 0):
+            raise ResumeRefused  # A compaction has taken its old values since it was measured.
+        self.to_client.append(part)
+        if not self._missing:
+            watch.delivered = watch.long_revision or response.events[-1].kv.mod_revision
+            self._leave_revision()
+            self._events(watch, response, raw)
 
     def _leave_revision(self) -> None:
         self.is_inside_revision = False
@@ -434,9 +484,11 @@ class WatchState(StreamState):
         """
         fragments = self._fragments
         latest = fragments[-1][0].events[-1].kv.mod_revision
-        if sum(len(raw) for _, raw in fragments) <= (0 if self.is_inside_revision else _FRAGMENT_BYTES):
+        is_one_revision = fragments[0][0].events[0].kv.mod_revision == latest
+        limit = _REVISION_BYTES if is_one_revision else _FRAGMENT_BYTES
+        if sum(len(raw) for _, raw in fragments) <= limit and not self.is_inside_revision:
             return []
-        if fragments[0][0].events[0].kv.mod_revision == latest:
+        if is_one_revision:
             self._fragments = [fragments.pop()]
             for fragment, _ in fragments if latest > watch.delivered else ():
                 self.is_inside_revision, fragment.header.revision = True, latest
