@@ -48,6 +48,8 @@ _KUBELET = {
 }
 # The nodes run no CoreDNS either.
 _UNMET_CHECKS = ["SystemVerification", "Swap", "CoreDNSUnsupportedPlugins", "CoreDNSMigration"]
+# Before an upgrade, kubeadm gives a job 15 s to complete, which a busy machine misses.
+_UNMET_CHECKS += ["CreateJob"]
 _REGISTRATION = {"ignorePreflightErrors": _UNMET_CHECKS, "taints": []}
 
 
