@@ -23,7 +23,6 @@ from etcd_retry_proxy._transport.native.hpack import Field
 from etcd_retry_proxy._transport.native.http2 import Connection
 from etcd_retry_proxy._transport.native.messages import Grants, Loop, MessageStream
 
-_OK: Final = [(b"grpc-status", b"0", False), (b"grpc-message", b"", False)]
 # A window that is used up sooner than this is what holds its stream back.
 _BRISK_SECONDS: Final = 0.1
 _LONG_REPLY_START_BYTES: Final = limits.REPLY_WINDOW_BYTES // 2
@@ -69,7 +68,8 @@ class MemberConnection(Connection):
         """No byte of a later stream has left this object."""
         self.going_away = False
         self.grpc_head: list[Field] | None = None
-        """The last headers that were found to begin a gRPC reply."""
+        self.ok_trailers: list[Field] | None = None
+        """The last that were found to begin a gRPC reply, and to say OK. The decoder repeats its lists."""
 
     @property
     def is_spent(self) -> bool:
@@ -214,10 +214,10 @@ class MemberCall(MessageStream[MemberConnection]):
     # Events of the stream
 
     def on_headers(self, fields: list[Field]) -> None:
+        connection = self.connection
         if not self._has_head:
             self.answered = True
-            connection = self.connection
-            if fields != connection.grpc_head:
+            if fields is not connection.grpc_head:
                 if heads.is_interim(fields) and not self.got_end:
                     return
                 if cause := heads.why_not_grpc(fields):
@@ -229,8 +229,10 @@ class MemberCall(MessageStream[MemberConnection]):
             self.fail(unavailable("the member sent headers in the middle of its reply"))
             return
         if self.got_end:
-            status = None if fields == _OK else heads.read_status(fields)
-            if status is not None and status.code is Code.DEADLINE_EXCEEDED and self._is_late():
+            status = None if fields is connection.ok_trailers else heads.read_status(fields)
+            if status is None:
+                connection.ok_trailers = fields
+            elif status.code is Code.DEADLINE_EXCEEDED and self._is_late():
                 status = timed_out()
             self._status = status
             if not self.sent_end:

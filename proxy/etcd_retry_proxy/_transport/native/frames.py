@@ -8,7 +8,7 @@ PREFACE: Final = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 HEADER: Final = struct.Struct(">IBI")
 """The payload's size and the frame's type in one word, then the flags and the stream's ID."""
-HEADER_BYTES: Final = HEADER.size
+HEADER_BYTES: Final = 9
 
 # Types and flags are plain numbers, since reading an enum's member costs more than parsing a frame's header.
 DATA: Final = 0

@@ -6,6 +6,7 @@ import contextlib
 import math
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Final
 from urllib.parse import quote, unquote_to_bytes
 
@@ -16,7 +17,6 @@ from etcd_retry_proxy._transport.native.hpack import Field, literal
 _CONTENT_TYPE: Final = b"\x0f\x10\x10application/grpc"  # The name is entry 31 of HPACK's static table.
 _POST: Final = b"\x83"
 _SCHEMES: Final = {False: b"\x86", True: b"\x87"}
-_TIMEOUT_NAME: Final = b"\0\x0cgrpc-timeout"
 
 REPLY_HEAD: Final = b"\x88" + _CONTENT_TYPE
 OK_TRAILERS: Final = literal(b"grpc-status", b"0")
@@ -134,10 +134,13 @@ def request_bytes(block: bytes, metadata: Metadata) -> int:
 def timeout_field(seconds: float) -> bytes:
     """It is rounded up, so that the member never gives up before we do."""
     if seconds < _LARGEST_TIMEOUT // 1000:
-        value = b"%dm" % (seconds * 1000 + 1)
-    else:
-        value = b"%dS" % math.ceil(min(seconds, _LARGEST_TIMEOUT))
-    return b"%b%c%b" % (_TIMEOUT_NAME, len(value), value)
+        return _timeout_field(int(seconds * 1000) + 1, b"m")
+    return _timeout_field(math.ceil(min(seconds, _LARGEST_TIMEOUT)), b"S")
+
+
+@lru_cache(maxsize=256)
+def _timeout_field(number: int, unit: bytes) -> bytes:
+    return literal(b"grpc-timeout", b"%d%b" % (number, unit))
 
 
 def is_interim(fields: list[Field]) -> bool:

@@ -16,6 +16,7 @@ EMPTY_TABLE: Final = b"\x20"
 
 _SECRETS: Final = (b"token", b"authorization")
 _REMEMBERED_BLOCKS: Final = 16
+_REMEMBERED_FIELDS: Final = 8
 
 
 def literal(name: bytes, value: bytes) -> bytes:
@@ -55,7 +56,7 @@ class Decoder:
             raise ProtocolError("the headers cannot be decoded", Error.COMPRESSION_ERROR) from None
         if not only_indexes:
             self._known.clear()  # The table may have changed.
-        elif len(self._known) < _REMEMBERED_BLOCKS and len(block) <= 4:
+        elif len(self._known) < _REMEMBERED_BLOCKS and len(block) <= _REMEMBERED_FIELDS:
             self._known[block] = fields
         return fields
 
@@ -67,14 +68,14 @@ def _check(block: bytes) -> bool:
     proportion to the block's size for each field.
     """
     at = fields = 0
-    end = len(block)
+    end, most_fields = len(block), limits.HEADER_FIELDS
     only_indexes = True
     while at < end:
         first = block[at]
         at += 1
         fields += 1
-        if fields > limits.HEADER_FIELDS:
-            raise ProtocolError(f"there are over {limits.HEADER_FIELDS} headers", Error.ENHANCE_YOUR_CALM)
+        if fields > most_fields:
+            raise ProtocolError(f"there are over {most_fields} headers", Error.ENHANCE_YOUR_CALM)
         if first >= 0x80:
             if first == 0xFF:
                 at = _rest_of_number(block, at)[1]

@@ -29,7 +29,6 @@ from etcd_retry_proxy._transport.native.frames import (
 from etcd_retry_proxy._transport.native.limits import FRAME_BYTES
 
 _pack: Final = frames.HEADER.pack
-_unpack: Final = frames.HEADER.unpack_from
 
 # The streams' windows bound what arrives. A narrow one for the connection would let one stream stall others.
 _CONNECTION_WINDOW_BYTES: Final = 1 << 30
@@ -392,14 +391,15 @@ class Connection:
         return stop
 
     def _read_frames(self, data: bytes, at: int) -> int:
-        end = len(data)
+        end, largest = len(data), FRAME_BYTES
         count = 0
         while end - at >= HEADER_BYTES:
-            word, flags, stream_id = _unpack(data, at)
-            size, kind = word >> 8, word & 0xFF
+            # Compiled, this is several times quicker than `struct`.
+            size, kind, flags = data[at] << 16 | data[at + 1] << 8 | data[at + 2], data[at + 3], data[at + 4]
+            stream_id = (data[at + 5] & 0x7F) << 24 | data[at + 6] << 16 | data[at + 7] << 8 | data[at + 8]
             if not self.greeted and (kind != frames.SETTINGS or flags & ACK):
                 raise ProtocolError("the first frame is not SETTINGS")
-            if size > FRAME_BYTES:
+            if size > largest:
                 raise ProtocolError(f"a frame is larger than {FRAME_BYTES} bytes", Error.FRAME_SIZE_ERROR)
             start = at + HEADER_BYTES
             if start + size > end:
@@ -408,7 +408,6 @@ class Connection:
                 return count
             at = start + size
             count += 1
-            stream_id &= LARGEST
             if self._unfinished_block is not None:
                 self._read_continuation(kind, flags, stream_id, data[start:at])
             elif kind == DATA:

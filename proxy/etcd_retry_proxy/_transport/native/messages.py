@@ -16,7 +16,7 @@ from etcd_retry_proxy._transport.native.http2 import C, Stream
 
 PREFIX: Final = struct.Struct(">BI")
 """Whether the message is compressed, and its size."""
-PREFIX_BYTES: Final = PREFIX.size
+PREFIX_BYTES: Final = 5
 
 _pack: Final = PREFIX.pack
 _unpack: Final = PREFIX.unpack_from
@@ -178,7 +178,8 @@ class MessageStream(Stream[C]):
                     break
                 (compressed, size), self._prefix = _unpack(self._prefix), b""
             else:
-                compressed, size = _unpack(data, start)
+                compressed = data[start]
+                size = data[start + 1] << 24 | data[start + 2] << 16 | data[start + 3] << 8 | data[start + 4]
                 start += PREFIX_BYTES
             if not self.begin_message(compressed, size):
                 return
