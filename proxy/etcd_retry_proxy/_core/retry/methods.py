@@ -11,6 +11,8 @@ from etcd_retry_proxy._core.cluster.view import Route
 from etcd_retry_proxy._core.retry import txn
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
+_KEY_TAG: Final = 1 << 3 | 2
+
 
 class Safety(StrEnum):
     REPEATABLE = "repeatable"
@@ -89,6 +91,8 @@ class Method:
 
 
 def _kind_of_read(request: bytes) -> Plan | None:
+    if 2 < len(request) < 0x80 and request[0] == _KEY_TAG and request[1] == len(request) - 2:
+        return None  # It has a key and nothing else, as most have.
     read = pb.RangeRequest.FromString(request)
     return LOCAL_READ if read.serializable else LIST if read.range_end else None
 
@@ -139,9 +143,9 @@ def _add(
 RANGE: Final = _add("KV/Range", READ, unless=_kind_of_read)
 # The plan is that of the small read which finds the list a member (streams/listing.py).
 RANGE_STREAM: Final = _add("KV/RangeStream", READ, Shape.SERVER_STREAM, unless=_serializable)
-PUT: Final = _add("KV/Put", KEY_WRITE)
-DELETE_RANGE: Final = _add("KV/DeleteRange", KEY_WRITE)
-TRANSACTION: Final = _add("KV/Txn", TXN, unless=_read_only)
+PUT: Final[Method] = _add("KV/Put", KEY_WRITE)
+DELETE_RANGE: Final[Method] = _add("KV/DeleteRange", KEY_WRITE)
+TRANSACTION: Final[Method] = _add("KV/Txn", TXN, unless=_read_only)
 COMPACT: Final = _add("KV/Compact", WRITE)
 WATCH: Final = _add("Watch/Watch", _MEMBER_READ, Shape.TWO_WAY)
 LEASE_GRANT: Final = _add("Lease/LeaseGrant", WRITE, unless=_any_lease_id)

@@ -31,7 +31,7 @@ from google.protobuf.message import DecodeError
 
 from etcd_retry_proxy._core import versions
 from etcd_retry_proxy._core.cluster.member import Member
-from etcd_retry_proxy._core.retry import methods, outcomes, txn
+from etcd_retry_proxy._core.retry import methods, outcomes, shapes, txn
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 DONE: Final = b"done "
@@ -198,13 +198,16 @@ class Write:
 
 def as_write(method: methods.Method, request: bytes, prefix: bytes) -> Write | Skip | None:
     """The write, or why it cannot carry a receipt. None if it is a Txn that only reads."""
+    fits = len(request) + 3 * len(prefix) <= _MAX_BYTES
+    if method is methods.TRANSACTION and fits and shapes.writes_one_key(request) and prefix not in request:
+        return Write(method, request, needs_rights_check=False)
     try:
         body = _as_txn(method, request)
     except DecodeError:
         return Skip.UNKNOWN_FIELDS
     if method is methods.TRANSACTION and txn.is_read_only(body):
         return None
-    if len(request) + 3 * len(prefix) > _MAX_BYTES:
+    if not fits:
         return Skip.SIZE_LIMIT
     put = body.success[0].put if method is methods.PUT else None
     needs_rights_check = put is not None and bool(put.prev_kv or put.lease)
