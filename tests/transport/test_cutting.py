@@ -130,11 +130,11 @@ def test_message_that_breaks_off_gives_no_part_of_a_revision(no_room, lose):
 LONG = [10_000] * 700
 
 
-class Watch(WatchState):
+class Watch:
     """Its client calls it 5, and has had all up to `delivered`. Its member numbers it from 0."""
 
     def __init__(self, delivered=0, **options):
-        super().__init__(Epoch())
+        self._state = WatchState(Epoch())
         self.attach((3, 6, 0))
         create = {"key": b"k", "watch_id": 5, "start_revision": delivered + 1, **options}
         self.from_client(pb.WatchRequest(create=create).SerializeToString(), 0)
@@ -148,6 +148,10 @@ class Watch(WatchState):
         self.to_client.clear()
         self.to_member.clear()
         self.upstream_id = 0
+
+    def __getattr__(self, name):
+        """A compiled class takes no subclass."""
+        return getattr(self._state, name)
 
     def hear(self, *sent, rng=None, lose=0):
         member = Member(rng)

@@ -17,7 +17,13 @@ SEEDS = range(int(os.environ.get("WATCH_SEEDS", "400")))
 
 
 @pytest.mark.parametrize(
-    "limits", [(), ("_FRAGMENT_BYTES",), ("_FRAGMENT_BYTES", "_REVISION_BYTES")], ids=len
+    "limits",
+    [
+        (),
+        pytest.param(("_FRAGMENT_BYTES",), marks=pytest.mark.interpreted),
+        pytest.param(("_FRAGMENT_BYTES", "_REVISION_BYTES"), marks=pytest.mark.interpreted),
+    ],
+    ids=len,
 )
 def test_watches_keep_etcds_guarantees_through_random_faults(monkeypatch, limits):
     for limit in limits:
@@ -43,7 +49,11 @@ def test_watches_keep_etcds_guarantees_through_random_faults(monkeypatch, limits
     assert min(seen[kind] for kind in (*kinds, DUPLICATE_ID, EMPTY_RANGE)) >= len(SEEDS) / 10, seen
 
 
-@pytest.mark.parametrize("bug", PLANTED, ids=lambda bug: bug.__name__)
+@pytest.mark.parametrize(
+    "bug",
+    [pytest.param(bug, marks=[pytest.mark.interpreted] if bug.replaces else []) for bug in PLANTED],
+    ids=lambda bug: bug.__name__,
+)
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     for replacement in bug.replaces:
         monkeypatch.setattr(*replacement)
