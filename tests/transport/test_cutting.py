@@ -7,6 +7,7 @@ import pytest
 
 from etcd_retry_proxy._core.cluster.history import Epoch
 from etcd_retry_proxy._core.rpc import Unfinished
+from etcd_retry_proxy._core.streams import cutting
 from etcd_retry_proxy._core.streams.base import ResumeRefused
 from etcd_retry_proxy._core.streams.cutting import cut_response
 from etcd_retry_proxy._core.streams.watch import WatchState
@@ -225,6 +226,24 @@ def test_long_revisions_come_once_and_whole_wherever_the_watch_resumes(no_room, 
     watch.detach()
     watch.attach((3, 6, 0))
     assert pb.WatchRequest.FromString(watch.to_member[0]).create.start_revision == 6
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_revisions_of_any_shape_lose_no_event(no_room, monkeypatch, seed):
+    """With events longer than a window, a piece is often one event, like a live watch's message."""
+    monkeypatch.setattr(cutting, "_GATHERED_BYTES", 300_000)
+    rng = random.Random(seed)
+    shapes = ([10], [300_000], [300_000] * 2, [300_000] * 4, [10, 600_000, 10], [20_000] * 40)
+    sent, delivered = response(rng.choices(shapes, k=6)), seed % 4
+    sent.header.revision = rng.choice((6, 9_000))
+    watch = Watch(delivered, fragment=seed % 3 == 0)
+    watch.hear(sent, rng=rng)
+    while watch.is_created_again():
+        watch.hear(sent)
+    messages = list(watch.messages())
+    assert events_of(messages) == [event for event in sent.events if event.kv.mod_revision > delivered]
+    for before, after in pairwise(messages):
+        assert before.fragment == (before.events[-1].kv.mod_revision == after.events[0].kv.mod_revision)
 
 
 @pytest.mark.parametrize("size", [9_000, 11_000])

@@ -20,7 +20,7 @@ _KV: Final = pb.Event.KV_FIELD_NUMBER
 _MOD_REVISION: Final = pb.KeyValue.MOD_REVISION_FIELD_NUMBER
 _LONG_REVISION_BYTES: Final = 256 << 10
 # It is costly to pass an unfinished revision on apart from those after it. Shorter ones are gathered instead.
-_GATHERED_BYTES: Final = 4 << 20
+_GATHERED_BYTES = 4 << 20
 
 
 class Cut(NamedTuple):

@@ -268,7 +268,12 @@ class WatchState(StreamState):
             # Nearly every response is one new event, which passes as it came.
             if len(events) == 1 and not (parsed.fragment or self._fragments or self.is_inside_revision):
                 last = events[0].kv.mod_revision
-                if last == revision and last > watch.delivered and type(response) is bytes:
+                if (
+                    last == revision
+                    and last > watch.delivered
+                    and type(response) is bytes
+                    and not watch.is_measuring
+                ):
                     watch.delivered = last
                     self.to_client.append(response + watch.renumbering)
                     return header
