@@ -27,6 +27,8 @@ class Share:
         self._waiting = 0
         """Those in line, and those that were woken and have yet to run."""
         self._renewing = False
+        self.one_at_a_time = asyncio.Lock()
+        """For work that holds much memory between its steps."""
 
     async def turn(self) -> None:
         """Await this before each step of work, which should take about a millisecond at most."""

@@ -9,7 +9,7 @@ import pytest
 from etcd_retry_proxy._core import account
 from etcd_retry_proxy._core.address import parse_listener
 from etcd_retry_proxy._core.rpc import Unfinished
-from etcd_retry_proxy._gateway import Gateway
+from etcd_retry_proxy._gateway import Gateway, json_api
 from etcd_retry_proxy._gateway import api_pb2 as api
 from etcd_retry_proxy._lab.ports import HOST, free_port
 from etcd_retry_proxy._ports import Pem
@@ -65,6 +65,29 @@ async def test_stalled_senders_make_room_for_a_healthy_one(service, start, monke
     for answer in answers:
         answer.cancel()
     assert first.status == 429 if stalled == "JSON" else first.fields["grpc-status"] == "8"
+
+
+async def test_json_upload_is_counted_even_while_the_loop_has_no_share_for_it(service, start, monkeypatch):
+    monkeypatch.setattr(Share, "turn", lambda _: asyncio.Event().wait())
+    before = account.arrivals.bytes
+    (await start(Http(service))).send(request("/v3/kv/put", b" " * 100_000)[:-1])
+    await soon(lambda: account.arrivals.bytes - before == 99_999)
+
+
+async def test_long_json_requests_are_decoded_one_at_a_time(service, start, monkeypatch):
+    order = []
+
+    def decode(kind, body, max_values):
+        for _ in range(20):
+            order.append(len(body))
+            time.sleep(0.002)
+            yield
+        return b""
+
+    monkeypatch.setattr(json_api, "decode", decode)
+    clients = {size: await start(Http(service)) for size in (50_000, 60_000)}
+    await asyncio.gather(*(http.call("kv/put", b" " * size) for size, http in clients.items()))
+    assert order == [order[0]] * 20 + [order[-1]] * 20
 
 
 async def test_what_a_json_watcher_has_not_read_counts_toward_cutting(service, start):

@@ -33,6 +33,7 @@ _SECONDS_BY_UNIT: Final = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n"
 _LONGEST_TIMEOUT_SECONDS: Final = 365 * 24 * 3600
 _LINE: Final = b'{"result":%b}\n'
 _ONE_CHUNK_BYTES: Final = 4 << 20
+_LONG_BYTES: Final = 32 << 10
 _SHORT_BYTES: Final = 1 << 10
 """A message of this size is little more work than over gRPC, and waits for no turn."""
 
@@ -142,13 +143,15 @@ async def _take_request(route: Route, exchange: Exchange, size: int | None = Non
     body, limits = exchange.body, exchange.limits
     document = body.data if size is None else body.data[:size]
     steps, is_short = decode(route.request, document, limits.json_values), len(document) <= _SHORT_BYTES
-    try:
-        while True:
-            if not is_short:
-                await exchange.share.turn()
-            next(steps)
-    except StopIteration as end:
-        request: bytes = end.value
+    # Decoding makes several copies, which the account does not see.
+    async with exchange.share.one_at_a_time if len(document) > _LONG_BYTES else contextlib.nullcontext():
+        try:
+            while True:
+                if not is_short:
+                    await exchange.share.turn()
+                next(steps)
+        except StopIteration as end:
+            request: bytes = end.value
     body.drop(size)
     if len(request) > limits.message_bytes:
         raise too_large(len(request), limits.message_bytes)

@@ -34,6 +34,9 @@ class RequestParser:
 
     def __init__(self, head_limit: int) -> None:
         self.events: deque[Event] = deque()
+        self.is_between_requests = True
+        self.plain_bytes = 0
+        """What is missing of a body that is not in chunks, and so costs only a copy."""
         self._parser = httptools.HttpRequestParser(self)
         self._head_limit = head_limit
         self._bytes_since_event = 0
@@ -74,7 +77,7 @@ class RequestParser:
         self.events.append(event)
 
     def on_message_begin(self) -> None:
-        self._target, self._headers = b"", {}
+        self._target, self._headers, self.is_between_requests = b"", {}, False
 
     def on_url(self, part: bytes) -> None:
         self._target += part
@@ -91,6 +94,7 @@ class RequestParser:
         if self._replaying_head:
             self._replaying_head = False
             return
+        self.plain_bytes = int(self._headers.get("content-length", "").lstrip("0") or 0)
         url = httptools.parse_url(self._target)
         is_http_1_1 = self._parser.get_http_version() == "1.1"
         if is_http_1_1 and "host" not in self._headers:
@@ -107,6 +111,7 @@ class RequestParser:
         )
 
     def on_body(self, part: bytes) -> None:
+        self.plain_bytes = max(0, self.plain_bytes - len(part))
         # A body in chunks of one byte must not cost an event for each.
         if self.events and isinstance(last := self.events[-1], bytes):
             self.events.pop()
@@ -115,4 +120,5 @@ class RequestParser:
 
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
+            self.is_between_requests = True
             self._emit(None)

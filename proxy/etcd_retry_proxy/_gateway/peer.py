@@ -41,9 +41,11 @@ class Peer:
         """A request's head, the parts of its body, and then None. Raises `BadHttp`."""
         while not self._parser.events:
             await self.has_input()
-            if len(self._unparsed) > _SHORT_BYTES:
+            # What is cheap waits for no turn, since only what is parsed counts toward the limit on memory.
+            size = self._parser.plain_bytes or _SHORT_BYTES * self._parser.is_between_requests
+            if not size and len(self._unparsed) > _SHORT_BYTES:
                 await self._share.turn()
-            self._parser.feed(self._take(_PARSED_AT_ONCE))
+            self._parser.feed(self._take(size or _PARSED_AT_ONCE))
         event = self._parser.events.popleft()
         if isinstance(event, BadHttp):
             raise event
