@@ -2,11 +2,15 @@
 
 from typing import Final
 
+from google.protobuf.message import DecodeError
+
+from etcd_retry_proxy._core.wire_format import varint_at
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 _COMPARE: Final = 1 << 3 | 2
 _NUMBER: Final = 0
 _SIZED: Final = 2
+_MOST_TAGS: Final = 32
 
 
 def writes_one_key(txn: bytes) -> bool:
@@ -19,34 +23,33 @@ def writes_one_key(txn: bytes) -> bool:
 
 def _shape_of(txn: bytes) -> tuple[int, ...]:
     tags: list[int] = []
-    return tuple(tags) if _add_tags(tags, txn, 0, len(txn), 2) else ()
+    try:
+        return tuple(tags) if _add_tags(tags, txn, 0, len(txn), 2) else ()
+    except (IndexError, DecodeError):
+        return ()
 
 
 def _add_tags(tags: list[int], data: bytes, at: int, stop: int, depth: int) -> bool:
     """A 0 ends each inner message. False for a malformed one, or a field of an unusual kind or size."""
-    while at < stop:
-        tag, start = data[at], at + 1
-        at = start
-        while at < stop and at - start < 9 and data[at] >= 0x80:
-            at += 1
-        if not 8 <= tag < 0x80 or at >= stop or at - start >= 9 or len(tags) >= 32:
+    while at < stop and len(tags) < _MOST_TAGS:
+        tag, value, start = data[at], data[at + 1], at + 2
+        if value >= 0x80:
+            value, start = varint_at(data, at + 1)
+        if not 8 <= tag < 0x80:
             return False
-        at += 1
         tags.append(tag)
         if tag & 7 == _NUMBER:
+            at = start
             continue
-        size = 0
-        for place in range(min(at - start, 3)):
-            size |= (data[start + place] & 0x7F) << 7 * place
-        if tag & 7 != _SIZED or at - start > 3 or at + size > stop:
+        if tag & 7 != _SIZED or start - at > 4:
             return False
+        at = start + value
         if depth:
             # A Txn holds compares, whose fields are plain, and ops, which hold one more message.
-            if not _add_tags(tags, data, at, at + size, 0 if tag == _COMPARE else depth - 1):
+            if not _add_tags(tags, data, start, at, 0 if tag == _COMPARE else depth - 1):
                 return False
             tags.append(0)
-        at += size
-    return True
+    return at == stop
 
 
 _SHAPES: Final = {
