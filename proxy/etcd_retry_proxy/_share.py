@@ -7,11 +7,12 @@ conversions of JSON. In one line, every event would wait for a slice of each lis
 import asyncio
 import heapq
 import itertools
-from typing import Any, Final
+from typing import Final
 
-# A call takes four turns, and the writes that a slice causes take as long again as the slice.
+# A call takes four turns.
 _SLICE_SECONDS: Final = 0.001
-_WOKEN_AT_ONCE: Final = 64
+_TAKERS_PER_TURN: Final = 64
+"""Much of what each costs comes after the slice: a write to its socket, or the replies to a move."""
 
 
 class Share:
@@ -21,7 +22,8 @@ class Share:
         self._loop = asyncio.get_running_loop()
         self._until: float | None = None
         """The end of this turn's slice, once it has begun."""
-        self._holder: asyncio.Task[Any] | None = None
+        self._holder: object = None
+        self._takers = 0
         self._tickets = itertools.count()
         self._line: list[tuple[int, asyncio.Future[None]]] = []
         self._waiting = 0
@@ -33,8 +35,7 @@ class Share:
     async def turn(self) -> None:
         """Await this before each step of work, which should take about a millisecond at most."""
         task = asyncio.current_task()
-        if (not self._waiting or task is self._holder) and self.has_time():
-            self._holder = task
+        if (not self._waiting or task is self._holder) and self.has_time(task):
             return
         ticket = next(self._tickets)
         self._waiting += 1
@@ -44,20 +45,23 @@ class Share:
                 heapq.heappush(self._line, (ticket, woken))
                 self._renew_soon()
                 await woken
-                if self.has_time():
-                    self._holder = task
+                if self.has_time(task):
                     return
         finally:
             self._waiting -= 1
             self._renew_soon()
 
-    def has_time(self) -> bool:
+    def has_time(self, taker: object) -> bool:
         """Work with a line of its own asks this before each step, and otherwise goes on in the next turn."""
         now = self._loop.time()
         if self._until is None:
             self._until = now + _SLICE_SECONDS
             self._renew_soon()
-        return now < self._until
+        is_new = taker is not self._holder
+        if now >= self._until or (is_new and self._takers >= _TAKERS_PER_TURN):
+            return False
+        self._holder, self._takers = taker, self._takers + is_new
+        return True
 
     def _renew_soon(self) -> None:
         if not self._renewing:
@@ -65,8 +69,8 @@ class Share:
             self._loop.call_soon(self._renew)
 
     def _renew(self) -> None:
-        self._renewing, self._until, self._holder = False, None, None
-        for _ in range(min(len(self._line), _WOKEN_AT_ONCE)):
+        self._renewing, self._until, self._holder, self._takers = False, None, None, 0
+        for _ in range(min(len(self._line), _TAKERS_PER_TURN)):
             if (woken := heapq.heappop(self._line)[1]).cancelled():
                 self._renew_soon()
             else:

@@ -139,9 +139,9 @@ HASTY = {"exactly_once": False, "retry_window": 0.05}
 
 @pytest.mark.interpreted
 async def test_watches_keep_their_promises_when_their_events_wait_for_a_share_of_the_loop(monkeypatch):
-    """Work takes no time on the virtual clock, so no other schedule ever finds the share spent."""
+    """Work takes no time on the virtual clock, so only a crowd otherwise finds the share spent."""
     rng, waited, pass_on = random.Random(0), [], streams._Stream.pass_on
-    monkeypatch.setattr(Share, "has_time", lambda _: rng.random() < 0.2)
+    monkeypatch.setattr(Share, "has_time", lambda *_: rng.random() < 0.2)
     monkeypatch.setattr(streams._Stream, "pass_on", lambda it: (waited.append(len(it._events)), pass_on(it)))
 
     def search():

@@ -89,7 +89,7 @@ class Streams:
     def _go_on(self) -> None:
         """A failover wakes every stream at once, and a write can reach every watch. The two take turns."""
         with_events, renewals, watches = self._with_events, self._due_renewals, self._due_watches
-        while (with_events or renewals or watches) and self.share.has_time():
+        while (with_events or renewals or watches) and self.share.has_time(object()):
             if with_events:
                 with_events.popleft().pass_on()
             if due := renewals or watches:
@@ -169,7 +169,7 @@ class _Stream:
             assert self._upstream is not None
             self._events.append(message)
             self._upstream.pause()
-        elif self.is_watch and not self._streams.share.has_time():
+        elif self.is_watch and not self._streams.share.has_time(self):
             self._events.append(message)
             self._streams.pass_on_soon(self)
         else:
