@@ -7,6 +7,7 @@ conversions of JSON. In one line, every event would wait for a slice of each lis
 import asyncio
 import heapq
 import itertools
+from collections.abc import Callable
 from typing import Final
 
 # A call takes four turns.
@@ -29,6 +30,7 @@ class Share:
         self._waiting = 0
         """Those in line, and those that were woken and have yet to run."""
         self._renewing = False
+        self._first: Callable[[], None] | None = None
         self.one_at_a_time = asyncio.Lock()
         """For work that holds much memory between its steps."""
 
@@ -52,7 +54,7 @@ class Share:
             self._renew_soon()
 
     def has_time(self, taker: object) -> bool:
-        """Work with a line of its own asks this before each step, and otherwise goes on in the next turn."""
+        """Work with a line of its own asks this before each step, and otherwise goes on `in_next_slice`."""
         now = self._loop.time()
         if self._until is None:
             self._until = now + _SLICE_SECONDS
@@ -62,6 +64,11 @@ class Share:
             return False
         self._holder, self._takers = taker, self._takers + is_new
         return True
+
+    def in_next_slice(self, work: Callable[[], None]) -> None:
+        """It comes first there. As a callback of its own, it could run just before each renewal, for ever."""
+        self._first = work
+        self._renew_soon()
 
     def _renew_soon(self) -> None:
         if not self._renewing:
@@ -75,3 +82,6 @@ class Share:
                 self._renew_soon()
             else:
                 woken.set_result(None)
+        work, self._first = self._first, None
+        if work is not None:
+            work()

@@ -158,6 +158,23 @@ async def test_long_reply_reaches_a_json_client_in_parts(service, start, breaks)
         assert (len(result["kvs"]), result["count"]) == (100, "100")
 
 
+@pytest.mark.parametrize("asks_first", [False, True])
+async def test_work_in_line_is_not_starved_by_an_event_that_spends_the_slice_of_every_turn(asks_first):
+    share, got_time = Share(), []
+
+    def go_on():
+        got_time.append(share.has_time(object()))
+
+    for _ in range(5):
+        if asks_first:
+            share.in_next_slice(go_on)
+        share.has_time(object())
+        time.sleep(0.002)  # noqa: ASYNC251 - It stands for work that uses up a slice.
+        share.in_next_slice(go_on)
+        await asyncio.sleep(0)
+    assert got_time == [True] * 5
+
+
 async def test_long_jobs_take_turns_and_leave_the_loop_to_others():
     share, order = Share(), []
 

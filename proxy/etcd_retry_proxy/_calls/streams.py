@@ -41,7 +41,6 @@ class Streams:
         self._due_renewals: OrderedDict[_Stream, None] = OrderedDict()
         self._due_watches: OrderedDict[_Stream, None] = OrderedDict()
         self._with_events: deque[_Stream] = deque()
-        self._turn: asyncio.Handle | None = None
         self._view = context.members.cluster.view
         context.members.listeners.add(self._cluster_changed)
 
@@ -76,15 +75,11 @@ class Streams:
         due = self._due_watches if watches else self._due_renewals
         due.update(dict.fromkeys(streams))
         if due:
-            self._go_on_soon()
+            self.share.in_next_slice(self._go_on)
 
     def pass_on_soon(self, stream: "_Stream") -> None:
         self._with_events.append(stream)
-        self._go_on_soon()
-
-    def _go_on_soon(self) -> None:
-        if self._turn is None:
-            self._turn = self.context.loop.call_soon(self._go_on)
+        self.share.in_next_slice(self._go_on)
 
     def _go_on(self) -> None:
         """A failover wakes every stream at once, and a write can reach every watch. The two take turns."""
@@ -94,9 +89,8 @@ class Streams:
                 with_events.popleft().pass_on()
             if due := renewals or watches:
                 due.popitem(last=False)[0].wake()
-        self._turn = None
         if with_events or renewals or watches:
-            self._go_on_soon()
+            self.share.in_next_slice(self._go_on)
 
     def _cluster_changed(self) -> None:
         before, self._view = self._view, self.context.members.cluster.view
