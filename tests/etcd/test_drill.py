@@ -84,7 +84,7 @@ def test_only_the_proxys_wrong_answers_fail_the_drill(monkeypatch, side, exit_co
     reports = {"direct": Report(), "proxied": Report(), side: Report([stalled], ["/key: told of a conflict"])}
     monkeypatch.setattr(
         cli,
-        "_run",
+        "run_until_signal",
         lambda work: work.close() or ("3.6.0", [Act("kill", [Fault("kill", "m0", 0, 1)], **reports)]),
     )
 

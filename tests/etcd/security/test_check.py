@@ -129,9 +129,9 @@ async def test_containers_that_do_not_fit_together_are_problems(shared_cluster):
 
 
 async def test_a_manifest_that_cannot_work_says_why(tmp_path):
-    refused = pod(sidecar(f"--endpoints=http://{HOST}:{free_port()}", "--state-dir=/state"))
+    refused = pod(sidecar(f"--endpoints=http://{HOST}:{free_port()}", "--allowed-cn=apiserver"))
     for text, cause in (
-        (yaml.safe_dump(refused).replace("\n", "\r\n"), "proxy would not start: --state-dir is set but"),
+        (yaml.safe_dump(refused).replace("\n", "\r\n"), "proxy would not start: --allowed-cn is set but"),
         (yaml.safe_dump(pod()), "were the patches applied?"),
         ("password: 'hidden", "is not YAML"),
         ("containers: [3]", "not as Kubernetes defines them"),
