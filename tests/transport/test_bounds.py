@@ -332,7 +332,7 @@ async def test_client_that_half_closes_and_never_reads_loses_its_calls(server, w
 
 
 def begun(stream, size, speech=Grpc):
-    return w.headers(stream, speech.quick) + w.data(stream, speech.body(bytes(size))[:16_005])
+    return w.headers(stream, speech.quick) + w.data(stream, speech.body(bytes(size))[:-1][:16_005])
 
 
 async def test_only_a_few_large_requests_are_let_in_at_once(wire):
@@ -353,7 +353,8 @@ async def test_unfinished_requests_are_refused_from_the_connection_that_holds_mo
 ):
     monkeypatch.setattr(account, "has_stalled", lambda *_: False)
     modest = await start(await Wire.to(server.address))
-    modest.send(begun(1, 16_001, speech))
+    # JSON is judged request by request, so this one must hold less than any of the others.
+    modest.send(begun(1, 1_000, speech))
     assert await modest.catch_up()
     wire.send(*(begun(stream, 20_000, speech) for stream in odd(70)))
     refusal = await wire.next_of(HeadersFrame)
