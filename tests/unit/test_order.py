@@ -4,12 +4,11 @@ import pytest
 
 from etcd_retry_proxy._core.records import CallEnded
 from etcd_retry_proxy._core.retry import methods
-from etcd_retry_proxy._core.retry.budget import HoldQueue, RetryBudget
-from etcd_retry_proxy._core.retry.delivery import Delivery, World
-from etcd_retry_proxy._core.retry.patience import Patience
+from etcd_retry_proxy._core.retry.delivery import Delivery
 from etcd_retry_proxy._core.retry.steps import Request
 from etcd_retry_proxy._core.rpc import Caller, Code, Failure
 from tests.unit.test_cluster import Story
+from tests.unit.worlds import world_of
 
 SEEN, AT_MEMBER = 10, 15
 """The proxy has seen the first revision. Writes that went past it have made the second."""
@@ -17,10 +16,7 @@ SEEN, AT_MEMBER = 10, 15
 
 @pytest.fixture
 def world():
-    cluster = Story().cluster
-    timing = cluster.timing
-    holds, patience = HoldQueue(100, 1 << 20), Patience(10, timing)
-    return World(cluster, RetryBudget(timing, 0), holds, patience, [].append, lambda: 0.5)
+    return world_of(Story().cluster)
 
 
 def write(world):

@@ -13,7 +13,7 @@ from etcd_retry_proxy._core.cluster.member import Member
 from etcd_retry_proxy._core.retry import methods, outcomes
 from etcd_retry_proxy._core.retry.delivery import Hold, World
 from etcd_retry_proxy._core.retry.steps import Fail
-from etcd_retry_proxy._core.rpc import Code, Failure, Reply
+from etcd_retry_proxy._core.rpc import Failure, Reply
 from etcd_retry_proxy._wire import etcd_pb2 as pb
 
 CHANGES: Final = (methods.MEMBER_ADD, methods.MEMBER_PROMOTE, methods.MEMBER_REMOVE, methods.MEMBER_UPDATE)
@@ -213,7 +213,7 @@ class Join:
             # A copy that timed out is past etcd's door once a later call on its connection has passed. Then
             # raft has dropped it or has it in the log, ahead of the next copy, which etcd would refuse for
             # its peer URLs. A copy that is still on its way could bring the member back after its removal.
-            timed_out = end.cause is not None and end.cause.code is Code.DEADLINE_EXCEEDED
+            timed_out = end.cause is not None and outcomes.is_timeout(end.cause)
             self._may_send = False
             # Behind a balancer, the later call could take another path.
             if timed_out and end.member is not None and not end.member.behind_balancer:

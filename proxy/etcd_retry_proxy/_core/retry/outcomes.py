@@ -224,5 +224,11 @@ def of_broken_reply(failure: Failure) -> Failure:
     return DEADLINE_PASSED if failure.code is Code.DEADLINE_EXCEEDED else _REPLY_BROKE
 
 
+def is_timeout(failure: Failure) -> bool:
+    """An attempt's deadline runs in the proxy and in the member, and either may be the first to say so."""
+    by_member = failure.origin is not Origin.PROXY and verdict_of(failure) is _TIMED_OUT
+    return by_member or failure.code is Code.DEADLINE_EXCEEDED
+
+
 def reason_of(failure: Failure) -> str:
     return failure.reason or verdict_of(failure).reason
