@@ -81,7 +81,8 @@ class Revisions:
         self._stale, self._reached = {}, set()
 
     def history_changed(self, *, is_new_history: bool) -> None:
-        self._stale.clear()
+        """Disputes between members stay, or one that was just outvoted would be admitted again at once."""
+        self._stale.pop(None, None)
         self.highest, self.term, self._index_to_reach = self.latest, 0, 0
         self.latest_is_stale, self.was_admitted, self.went_back = False, False, not is_new_history
 
