@@ -91,9 +91,11 @@ async def test_no_error_and_no_cache_is_filled_twice(
         filled = await fills(api)
         errors = metrics.samples("etcd_request_errors_total")
         print("Errors that kube-apiserver counted:", errors)
-        # It makes this cache twice as it starts, and destroys the first, whose list may be under way.
+        # It makes this cache twice as it starts, and destroys the first, whose calls may be under way.
         of_accounts = [error for error in errors if error.labels["resource"] == "serviceaccounts"]
-        assert filled.pop(("", "serviceaccounts")) + sum(error.value for error in of_accounts) <= 2
+        cut = {error.labels["operation"]: error.value for error in of_accounts}
+        assert filled.pop(("", "serviceaccounts")) + cut.pop("listStream", 0) <= 2
+        assert cut in ({}, {"getCurrentResourceVersion": 1})
         assert set(filled.values()) == {1}
         assert errors == of_accounts
     errors = (await proxy.metrics()).samples("etcd_retry_proxy_errors_total")
